@@ -1,0 +1,49 @@
+"""Crash-safe storage for AI-agent sessions."""
+
+from ._errors import (
+    SessionAlreadyExistsError,
+    SessionAlreadyOwnedError,
+    SessionFormatUnsupportedError,
+    SessionHandleClosedError,
+    SessionOwnershipLostError,
+    SessionPersistenceCorruptionError,
+    SessionPersistenceError,
+    SessionPersistenceNotFoundError,
+    SessionReadOnlyError,
+    SessionSequenceError,
+)
+from ._handle import SessionHandle
+from ._store import SessionPersistence
+from ._types import (
+    Binary,
+    SessionAccess,
+    SessionEvent,
+    SessionHandleReadResult,
+    SessionHeader,
+    SessionSnapshot,
+    StoreStats,
+    new_header,
+)
+
+__all__ = [
+    "Binary",
+    "SessionAccess",
+    "SessionAlreadyExistsError",
+    "SessionAlreadyOwnedError",
+    "SessionEvent",
+    "SessionFormatUnsupportedError",
+    "SessionHandle",
+    "SessionHandleClosedError",
+    "SessionHandleReadResult",
+    "SessionHeader",
+    "SessionOwnershipLostError",
+    "SessionPersistence",
+    "SessionPersistenceCorruptionError",
+    "SessionPersistenceError",
+    "SessionPersistenceNotFoundError",
+    "SessionReadOnlyError",
+    "SessionSequenceError",
+    "SessionSnapshot",
+    "StoreStats",
+    "new_header",
+]

@@ -1,0 +1,117 @@
+"""Sessions seen from outside: snapshots, revisions, listing and retention."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from . import _errors
+from ._engine import Engine, Info, Position
+from ._types import SessionHeader, SessionSnapshot
+from ._vocabulary import Vocabulary
+from ._waiting import to_the_end
+
+log = logging.getLogger("sessionwal")
+
+_SNAPSHOTS_PER_TURN = 2000
+
+
+def header_of(engine: Engine, vocabulary: Vocabulary, info: Info) -> SessionHeader:
+    try:
+        header: Any = engine.codec.decode(info.header)
+        if header["id"] != info.id or type(header["version"]) is not int:
+            raise ValueError
+    except (ValueError, TypeError, KeyError):
+        raise _errors.SessionPersistenceCorruptionError(
+            f"session {info.id!r} has a header that cannot be decoded", info.id
+        ) from None
+    vocabulary.check_header(header)
+    return header  # type: ignore[no-any-return]
+
+
+def snapshot(engine: Engine, vocabulary: Vocabulary, info: Info) -> SessionSnapshot:
+    return SessionSnapshot(
+        header_of(engine, vocabulary, info),
+        "%x-%x-%x" % info.position,  # noqa: UP031
+        info.position.length,
+        info.size_bytes,
+        info.updated_us // 1000,
+        info.updated_us,
+    )
+
+
+def position_of(revision: str) -> Position | None:
+    """The position that a revision names, or `None` for text that no snapshot ever had."""
+    try:
+        identity, length, digest = (int(part, 16) for part in revision.split("-"))
+    except ValueError:
+        return None
+    fits = max(identity, length) < 1 << 64 and digest < 1 << 32
+    return Position(identity, length, digest) if fits else None
+
+
+def _recency(info: Info) -> tuple[int, str]:
+    return -info.updated_us, info.id
+
+
+async def page(
+    engine: Engine,
+    vocabulary: Vocabulary,
+    prefix: str,
+    limit: int | None,
+    after: SessionSnapshot | None,
+) -> list[SessionSnapshot]:
+    last = None if after is None else (after._updated_us, after.header["id"])
+    # An engine cannot count towards the limit when the vocabulary may leave sessions out.
+    found, errors = await engine.scan(prefix, limit if vocabulary.version is None else None, last)
+    infos: Iterable[Info] = found
+    if prefix:
+        infos = (info for info in infos if info.id.startswith(prefix))
+    if last is not None:
+        infos = (info for info in infos if _recency(info) > (-last[0], last[1]))
+    snapshots: list[SessionSnapshot] = []
+    for index, info in enumerate(sorted(infos, key=_recency), 1):
+        if len(snapshots) == limit:
+            break
+        try:
+            snapshots.append(snapshot(engine, vocabulary, info))
+        except _errors.SessionPersistenceError as error:
+            errors.append(error)
+        if index % _SNAPSHOTS_PER_TURN == 0:
+            await asyncio.sleep(0)
+    for failure in errors:
+        log.warning("left out of the list: %s", failure)
+    return snapshots
+
+
+async def prune(
+    engine: Engine,
+    sessions: list[SessionSnapshot],
+    idle_seconds: float | None,
+    bytes_max: int | None,
+    dry_run: bool,
+) -> list[SessionSnapshot]:
+    """Delete from the end of `sessions`, which is in `list` order, until both limits hold."""
+    now_us = time.time_ns() // 1000
+    total_bytes = sum(session.size_bytes for session in sessions)
+    pruned = []
+    for session in reversed(sessions):
+        expired = idle_seconds is not None and now_us - session._updated_us > idle_seconds * 1e6
+        if not expired and (bytes_max is None or total_bytes <= bytes_max):
+            break
+        if await _prune_one(engine, session, dry_run):
+            total_bytes -= session.size_bytes
+            pruned.append(session)
+    return pruned
+
+
+async def _prune_one(engine: Engine, session: SessionSnapshot, dry_run: bool) -> bool:
+    session_id = session.header["id"]
+    if dry_run:
+        return not await engine.is_owned(session_id)
+    try:
+        # The revision spares a session that was written to after it was listed.
+        return await to_the_end(engine.delete(session_id, position_of(session.revision)))
+    except _errors.SessionAlreadyOwnedError:
+        return False

@@ -1,0 +1,112 @@
+"""What the API asks of its arguments: ids, counts, headers and the envelope of an event."""
+
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from . import _errors
+from ._engine import END, Codec, NewSession
+from ._values import encode_events, encode_header
+
+ID_CHARS_MAX = 1024
+
+
+def session_id(value: object, name: str = "session_id") -> str:
+    checked = text(value, name)
+    if not 0 < len(checked) <= ID_CHARS_MAX:
+        raise ValueError(f"{name} must have 1 to {ID_CHARS_MAX} characters")
+    return checked
+
+
+def text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise _wrong_type(value, name, "a str")
+    return str.__str__(value)
+
+
+def integer(value: object, name: str) -> int:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise _wrong_type(value, name, "an int")
+    return int.__int__(value)
+
+
+def count(value: object, name: str) -> int:
+    """A non-negative integer. One too large for an engine is as good as `END`."""
+    checked = integer(value, name)
+    if checked < 0:
+        raise ValueError(f"{name} must not be negative")
+    return min(checked, END)
+
+
+def seconds(value: object, name: str) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        raise _wrong_type(value, name, "a number of seconds or a timedelta")
+    if not value >= 0:
+        raise ValueError(f"{name} must be zero or more")
+    return float(value)
+
+
+def mapping(value: object, name: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise _wrong_type(value, name, "a mapping")
+    return value
+
+
+def new_session(codec: Codec, header: object, inherited_event_count: object) -> NewSession:
+    """Check and capture a header."""
+    fields = mapping(header, "header")
+    checked_id = session_id(_field(fields, "header", "id"), "header.id")
+    integer(_field(fields, "header", "version"), "header.version")
+    count(_field(fields, "header", "createdAt"), "header.createdAt")
+    seeded = _field(fields, "header", "isSeeded")
+    if not isinstance(seeded, bool):
+        raise _wrong_type(seeded, "header.isSeeded", "a bool")
+    if inherited_event_count is None:
+        if seeded:
+            raise ValueError("a seeded header needs an inherited_event_count")
+        inherited_event_count = 0
+    inherited = count(inherited_event_count, "inherited_event_count")
+    if inherited == END:
+        raise ValueError("inherited_event_count must be below 2**62")
+    if inherited and not seeded:
+        raise ValueError("inherited_event_count must be 0 unless header.isSeeded is true")
+    return NewSession(checked_id, encode_header(codec, fields), inherited)
+
+
+def batch(codec: Codec, owner_id: str, events: Iterable[Any], first_seq: int) -> tuple[bytes, int]:
+    """Check and capture the events that are to follow `first_seq` others: their bytes and count."""
+    if type(events) is not list:
+        if isinstance(events, str | bytes | Mapping) or not isinstance(events, Iterable):
+            raise _wrong_type(events, "events", "a sequence of events")
+        events = list(events)
+    seq = first_seq
+    for event in events:
+        if not (
+            type(event) is dict
+            and type(given := event.get("seq")) is int
+            and given == seq
+            and type(event.get("type")) is str
+        ):
+            _envelope(owner_id, event, seq - first_seq, seq)
+        seq += 1
+    return encode_events(codec, events), seq - first_seq
+
+
+def _envelope(owner_id: str, event: object, index: int, seq: int) -> None:
+    name = f"events[{index}]"
+    fields = mapping(event, name)
+    text(_field(fields, name, "type"), f"{name}.type")
+    if integer(_field(fields, name, "seq"), f"{name}.seq") != seq:
+        raise _errors.wrong_seq(owner_id, index, seq)
+
+
+def _field(fields: Mapping[str, Any], name: str, key: str) -> Any:
+    if key not in fields:
+        raise TypeError(f"{name}.{key} is missing")
+    return fields[key]
+
+
+def _wrong_type(value: object, name: str, wanted: str) -> TypeError:
+    return TypeError(f"{name} must be {wanted}, not {type(value).__name__}")

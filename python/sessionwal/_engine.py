@@ -1,0 +1,172 @@
+"""The narrow interface between the contract's rules and a storage backend.
+
+An engine stores bytes that a `Codec` made, and trusts its arguments: the facade has checked them.
+A method that returns a future starts its work at once, on the engine's own threads, and settles
+the future on the calling loop. Every failure comes through the future, as an exception object of its
+own. Cancelling the future drops the waiter and never the work, and a writer that reaches no waiter
+is released. An engine is bound to no loop or thread, and holds no thread or descriptor until its
+first operation.
+"""
+
+from asyncio import Future
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ._errors import SessionPersistenceError
+from ._types import StoreStats
+
+BUFFER_BYTES_MAX = 32 << 20
+"""An engine takes no more appends while it holds this many bytes that it has not yet stored."""
+
+END = 1 << 62
+"""A seq past the end of any log."""
+
+
+class Position(NamedTuple):
+    """Names one prefix of one log."""
+
+    identity: int
+    """A random 64-bit number, drawn when a session is created or replaced."""
+    length: int
+    """How many events the prefix has."""
+    digest: int
+    """CRC32C of its encoded events, end to end."""
+
+
+class Info(NamedTuple):
+    """A session as it stands."""
+
+    id: str
+    header: bytes
+    inherited: int
+    position: Position
+    size_bytes: int
+    updated_us: int
+
+
+class NewSession(NamedTuple):
+    id: str
+    header: bytes
+    inherited: int
+
+
+class Codec(Protocol):
+    """Plain values to and from MessagePack. `_values` makes other values plain, or refuses them."""
+
+    def encode(self, values: Sequence[Any], value_bytes_max: int, bytes_max: int) -> bytes | None:
+        """Encode `values` end to end.
+
+        Gives `None` if one is not plain, is nested too deep, or passes a limit. Plain means exactly
+        `dict` with `str` keys, `list`, `tuple`, `str`, `int`, finite `float`, `bool`, `None` and
+        `Binary`.
+        """
+
+    def decode(self, data: bytes) -> Any:
+        """Decode exactly one value, or raise `ValueError`."""
+
+
+class Slice(Protocol):
+    """The next events of a read: about a megabyte of them, or one large event."""
+
+    @property
+    def position(self) -> Position:
+        """The whole log when the read began. The same in every slice of one read."""
+
+    def decode(self) -> Iterator[list[Any]]:
+        """Build the events, in pieces that take a few milliseconds each."""
+
+    def more(self) -> "Future[Slice] | None":
+        """Start to fetch the next slice, unless this is the last."""
+
+
+class Writer(Protocol):
+    """The claim on one session."""
+
+    @property
+    def info(self) -> Info:
+        """The session when it was claimed."""
+
+    @property
+    def discarded_bytes(self) -> int:
+        """The size of the torn tail that was cut when it was claimed."""
+
+    def append(self, events: bytes, count: int, force: bool) -> bool:
+        """Queue a batch, readable at once; `False` if the buffer is full and `force` is not set.
+
+        Never blocks. Raises `SessionOwnershipLostError`, also for the empty batch, which stores
+        nothing. A sync of what is queued starts within 200 ms.
+        """
+
+    def room(self) -> Future[None]:
+        """Resolves when the buffer is not full, or fails with the error that keeps it full."""
+
+    def flush(self) -> Future[None]:
+        """Resolves when the session and every batch queued so far are durable."""
+
+    def close(self) -> Future[None]:
+        """Flush, unless the session is new and untouched, and release the claim either way.
+
+        A later call waits for the first to end, and never fails.
+        """
+
+    def release(self) -> None:
+        """Start `close` with no waiter. Safe in a finalizer: on any thread, and with no loop."""
+
+
+class Engine(Protocol):
+    @property
+    def codec(self) -> Codec: ...
+
+    def create(self, new: NewSession) -> Future[Writer]:
+        """Claim an unused id, lazily, or fail with `SessionAlreadyExistsError`."""
+
+    def claim(self, session_id: str, new: NewSession | None) -> Future[Writer]:
+        """Claim and recover a session; if it is absent, create `new` under the same claim.
+
+        Fails with `SessionAlreadyOwnedError` or `SessionPersistenceNotFoundError`.
+        """
+
+    def fork(self, parent_id: str, seen: Position, new: NewSession) -> Future[Writer]:
+        """`create`, durably and atomically, with the parent's first `new.inherited` events."""
+
+    def replace(self, session_id: str, seen: Position, events: bytes, count: int) -> Future[bool]:
+        """Swap the log for `events` under a new identity, if it stands exactly at `seen`.
+
+        Erases the old events. Fails with `SessionAlreadyOwnedError`.
+        """
+
+    def delete(self, session_id: str, seen: Position | None) -> Future[bool]:
+        """Erase a session, even a damaged one; with `seen`, only if it stands exactly there.
+
+        Fails with `SessionAlreadyOwnedError`.
+        """
+
+    def read(self, session_id: str, start: int, stop: int, seen: Position) -> Future[Slice]:
+        """Begin to read `events[start:stop]`. A negative `start` counts from the end.
+
+        Fails with `_errors.diverged` unless `seen` is a prefix of the log.
+        """
+
+    def stat(self, session_id: str) -> Future[Info | None]: ...
+
+    def is_owned(self, session_id: str) -> Future[bool]: ...
+
+    def scan(
+        self, prefix: str, limit: int | None, after: tuple[int, str] | None
+    ) -> Future[tuple[list[Info], list[SessionPersistenceError | OSError]]]:
+        """The sessions of one page of `list`, and an error for each that cannot be read.
+
+        `after` is the `updated_us` and id of the previous page's last. The arguments are hints:
+        the answer may hold further sessions, in any order.
+        """
+
+    def stats(self) -> StoreStats: ...
+
+    def shutdown(self) -> None:
+        """Close every writer and end every thread. Blocks; idempotent; safe at interpreter exit.
+
+        Operations already started run to their end. Later ones fail with `_errors.store_closed`.
+        """
+
+    def abandon(self) -> None:
+        """In a forked child: close what would pin the parent's claims, and touch nothing else."""

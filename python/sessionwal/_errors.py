@@ -1,0 +1,134 @@
+"""The exceptions, and the messages that more than one backend gives."""
+
+
+class SessionPersistenceError(Exception):
+    """Base of every sessionwal error. `session_id` names the session, where there is one."""
+
+    def __init__(self, message: str, session_id: str | None = None) -> None:
+        super().__init__(message)
+        self.session_id = session_id
+
+
+class SessionPersistenceNotFoundError(SessionPersistenceError):
+    """The session is absent, or is no longer the log that this handle has seen."""
+
+
+class SessionAlreadyExistsError(SessionPersistenceError):
+    """The id is taken."""
+
+
+class SessionAlreadyOwnedError(SessionPersistenceError):
+    """Another handle, here or in another process, is the session's writer."""
+
+
+class SessionReadOnlyError(SessionPersistenceError):
+    """A mutation was tried on a read handle."""
+
+
+class SessionOwnershipLostError(SessionPersistenceError):
+    """This handle may no longer write. Close it and open the session again."""
+
+
+class SessionHandleClosedError(SessionPersistenceError):
+    """The handle, or its store, is closed."""
+
+
+class SessionSequenceError(SessionPersistenceError, ValueError):
+    """An event does not continue the log. `expected` is the seq that it should have had."""
+
+    def __init__(self, message: str, session_id: str | None = None, *, expected: int = 0) -> None:
+        super().__init__(message, session_id)
+        self.expected = expected
+
+
+class SessionPersistenceCorruptionError(SessionPersistenceError):
+    """Durable bytes are damaged, at `offset` in the file `path`. `seq` is the first event hit."""
+
+    def __init__(
+        self,
+        message: str,
+        session_id: str | None = None,
+        *,
+        path: str = "",
+        offset: int = 0,
+        seq: int = 0,
+    ) -> None:
+        super().__init__(message, session_id)
+        self.path = path
+        self.offset = offset
+        self.seq = seq
+
+
+class SessionFormatUnsupportedError(SessionPersistenceError):
+    """The data is intact, but not for this build or this configuration."""
+
+
+def not_found(session_id: str) -> SessionPersistenceNotFoundError:
+    return SessionPersistenceNotFoundError(f"session {session_id!r} does not exist", session_id)
+
+
+def diverged(session_id: str) -> SessionPersistenceNotFoundError:
+    return SessionPersistenceNotFoundError(
+        f"session {session_id!r} is no longer the log that this handle has seen: "
+        "it was deleted or replaced, or lost an unflushed tail",
+        session_id,
+    )
+
+
+def already_exists(session_id: str) -> SessionAlreadyExistsError:
+    return SessionAlreadyExistsError(f"session {session_id!r} already exists", session_id)
+
+
+def already_owned(session_id: str) -> SessionAlreadyOwnedError:
+    return SessionAlreadyOwnedError(f"session {session_id!r} already has a writer", session_id)
+
+
+def ownership_lost(session_id: str | None, reason: str) -> SessionOwnershipLostError:
+    return SessionOwnershipLostError(
+        f"{_subject(session_id)} can no longer be written: {reason}", session_id
+    )
+
+
+def forked(session_id: str | None) -> SessionOwnershipLostError:
+    return SessionOwnershipLostError(
+        "this store belongs to the parent process; make a new SessionPersistence after fork()",
+        session_id,
+    )
+
+
+def store_closed(session_id: str | None = None) -> SessionHandleClosedError:
+    return SessionHandleClosedError("the store is closed", session_id)
+
+
+def wrong_seq(session_id: str, index: int, expected: int) -> SessionSequenceError:
+    return SessionSequenceError(
+        f"events[{index}].seq does not continue session {session_id!r}: expected {expected}",
+        session_id,
+        expected=expected,
+    )
+
+
+def corrupt(
+    session_id: str | None, reason: str, *, path: str, offset: int, seq: int
+) -> SessionPersistenceCorruptionError:
+    return SessionPersistenceCorruptionError(
+        f"{_subject(session_id)} is damaged at seq {seq}, offset {offset} of {path!r}: {reason}",
+        session_id,
+        path=path,
+        offset=offset,
+        seq=seq,
+    )
+
+
+def newer_format(location: str, version: int) -> SessionFormatUnsupportedError:
+    return SessionFormatUnsupportedError(
+        f"{location!r} has storage format {version}, newer than this build's: upgrade sessionwal"
+    )
+
+
+def foreign_format(path: str) -> SessionFormatUnsupportedError:
+    return SessionFormatUnsupportedError(f"{path!r} is not the format file of a sessionwal store")
+
+
+def _subject(session_id: str | None) -> str:
+    return "a session" if session_id is None else f"session {session_id!r}"

@@ -1,0 +1,249 @@
+"""`SessionPersistence`: a store of sessions."""
+
+import asyncio
+import builtins
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any, Self
+
+from . import _catalog, _checks, _errors
+from ._backends import Backend, IoMode, make_engine
+from ._engine import END, Info, NewSession, Writer
+from ._handle import SessionHandle
+from ._lifetime import Lifetime
+from ._reader import Reader
+from ._types import SessionAccess, SessionSnapshot, StoreStats
+from ._vocabulary import Vocabulary
+from ._waiting import to_the_end, until_unowned
+
+
+class SessionPersistence:
+    """A store of sessions in a folder, or in PostgreSQL if `location` is a `postgresql://` URL.
+
+    The folder is made on the first write. One store serves any number of event loops and threads.
+
+    Args:
+        backend: `"native"` (Rust) or `"pure"` (Python). Both use the same files.
+        io: How the native backend syncs: `"uring"`, `"pwrite"`, or `"auto"`.
+        known_event_types: If given, reading an event of another type is an error, unless it has
+            `"ignorable": True`.
+        session_version: If given, a header with another version is an error.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        *,
+        backend: Backend = "native",
+        io: IoMode = "auto",
+        known_event_types: Iterable[str] | None = None,
+        session_version: int | None = None,
+    ) -> None:
+        self._vocabulary = Vocabulary(known_event_types, session_version)
+        self._lifetime = Lifetime(make_engine(location, backend, io))
+        weakref.finalize(self, self._lifetime.store_collected).atexit = False
+
+    async def create(
+        self, header: Mapping[str, Any], *, inherited_event_count: int | None = None
+    ) -> SessionHandle:
+        """A write handle on a new session, which is stored at its first append or flush."""
+        engine = self._lifetime.use()
+        return await self._write_handle(engine.create(self._new(header, inherited_event_count)))
+
+    async def open(
+        self,
+        session_id: str,
+        access: SessionAccess,
+        *,
+        wait: float = 0.0,
+        create: Mapping[str, Any] | None = None,
+    ) -> SessionHandle:
+        """Open a session: to `"read"` beside any writer, or to `"write"` as its only writer.
+
+        A write-open waits up to `wait` seconds for another writer to leave, and makes an absent
+        session from the header `create` if one is given.
+        """
+        session_id = _checks.session_id(session_id)
+        wait = _checks.seconds(wait, "wait")
+        if access not in ("read", "write"):
+            raise ValueError(f'access must be "read" or "write", not {access!r}')
+        if access == "read":
+            if create is not None:
+                raise ValueError('create needs "write" access')
+            return self._handle(await self._existing(session_id), None)
+        new = None if create is None else self._new(create, None)
+        if new is not None and new.id != session_id:
+            raise ValueError("the header given as create must have the id that is being opened")
+        return await until_unowned(
+            lambda: self._write_handle(self._lifetime.use(session_id).claim(session_id, new)), wait
+        )
+
+    async def fork(
+        self, session_id: str, header: Mapping[str, Any], *, at: int | None = None
+    ) -> SessionHandle:
+        """A write handle on a new session with the first `at` events (default all) of another."""
+        session_id = _checks.session_id(session_id)
+        at = None if at is None else _checks.count(at, "at")
+        lineage = {"isSeeded": True, "parentSession": session_id}
+        new = self._new({**_checks.mapping(header, "header"), **lineage}, 0)
+        parent = (await self._existing(session_id)).position
+        if at is not None and at > parent.length:
+            raise ValueError(f"at is past the {parent.length} events of session {session_id!r}")
+        new = new._replace(inherited=parent.length if at is None else at)
+        return await self._write_handle(self._lifetime.use(new.id).fork(session_id, parent, new))
+
+    async def stat(self, session_id: str) -> SessionSnapshot | None:
+        """A snapshot of a session, or `None` if it is absent. Decodes no events."""
+        session_id = _checks.session_id(session_id)
+        engine = self._lifetime.use(session_id)
+        info = await engine.stat(session_id)
+        return None if info is None else _catalog.snapshot(engine, self._vocabulary, info)
+
+    async def list(
+        self, *, prefix: str = "", limit: int | None = None, after: SessionSnapshot | None = None
+    ) -> builtins.list[SessionSnapshot]:
+        """The sessions whose id starts with `prefix`, most recently updated first.
+
+        `after` is the last snapshot of the previous page. A damaged session is logged and left out.
+        """
+        prefix = _checks.text(prefix, "prefix")
+        limit = None if limit is None else _checks.count(limit, "limit")
+        if not isinstance(after, SessionSnapshot | None):
+            raise TypeError(f"after must be a SessionSnapshot, not {type(after).__name__}")
+        return await _catalog.page(self._lifetime.use(), self._vocabulary, prefix, limit, after)
+
+    async def delete(self, session_id: str, *, wait: float = 0.0) -> bool:
+        """Erase a session, durably and atomically. `False` if it was absent."""
+        session_id = _checks.session_id(session_id)
+        return await until_unowned(
+            lambda: to_the_end(self._lifetime.use(session_id).delete(session_id, None)),
+            _checks.seconds(wait, "wait"),
+        )
+
+    async def replace(
+        self,
+        session_id: str,
+        events: Iterable[Mapping[str, Any]],
+        *,
+        revision: str,
+        wait: float = 0.0,
+    ) -> bool:
+        """Atomically erase a session's log and store `events`, from seq 0, under the same header.
+
+        `False`, and no change, if the session no longer has that `revision`.
+        """
+        session_id = _checks.session_id(session_id)
+        wait = _checks.seconds(wait, "wait")
+        data, count = _checks.batch(self._lifetime.use(session_id).codec, session_id, events, 0)
+        seen = _catalog.position_of(_checks.text(revision, "revision"))
+        return seen is not None and await until_unowned(
+            lambda: to_the_end(
+                self._lifetime.use(session_id).replace(session_id, seen, data, count)
+            ),
+            wait,
+        )
+
+    async def prune(
+        self,
+        *,
+        older_than: float | timedelta | None = None,
+        max_bytes: int | None = None,
+        dry_run: bool = False,
+    ) -> builtins.list[SessionSnapshot]:
+        """Delete the least recently updated sessions, and give their snapshots, oldest first.
+
+        Stops once none has been idle for longer than `older_than` (seconds or a `timedelta`) and
+        the rest fit in `max_bytes`. A session that has a writer is skipped.
+        """
+        idle_seconds = None if older_than is None else _checks.seconds(older_than, "older_than")
+        bytes_max = None if max_bytes is None else _checks.count(max_bytes, "max_bytes")
+        sessions = await self.list()
+        return await _catalog.prune(
+            self._lifetime.use(), sessions, idle_seconds, bytes_max, dry_run
+        )
+
+    async def flush(self) -> None:
+        """Flush every open write handle. Failures come together, as an `ExceptionGroup`."""
+        self._lifetime.use()
+        barriers = {handle: handle._barrier() for handle in self._lifetime.handles()}
+        await _all_settled(barriers)
+        _raise_failures("flush", barriers)
+
+    async def close(self) -> None:
+        """Close every handle and stop the store's threads. Failures come as an `ExceptionGroup`."""
+        closes = {handle: handle._begin_close() for handle in self._lifetime.refuse_more()}
+        await to_the_end(asyncio.gather(self._lifetime.shut_down(), _all_settled(closes)))
+        _raise_failures("close", closes)
+
+    def stats(self) -> StoreStats:
+        """The backend and I/O mode in use, and counters."""
+        return self._lifetime.stats()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    def _new(self, header: object, inherited_event_count: object) -> NewSession:
+        codec = self._lifetime.engine.codec
+        new = _checks.new_session(codec, header, inherited_event_count)
+        if self._vocabulary.version is not None:
+            self._vocabulary.check_header(codec.decode(new.header))
+        return new
+
+    async def _existing(self, session_id: str) -> Info:
+        engine = self._lifetime.use(session_id)
+        info = await engine.stat(session_id)
+        if info is None:
+            raise _errors.not_found(session_id)
+        _catalog.header_of(engine, self._vocabulary, info)
+        return info
+
+    async def _write_handle(self, claiming: asyncio.Future[Writer]) -> SessionHandle:
+        writer = await to_the_end(claiming, undo=lambda writer: writer.close())
+        engine, info = self._lifetime.engine, writer.info
+        if writer.discarded_bytes:
+            _catalog.log.warning(
+                "session %r: cut a torn tail of %d bytes", info.id, writer.discarded_bytes
+            )
+        try:
+            _catalog.header_of(engine, self._vocabulary, info)
+            if self._vocabulary.event_types is not None:
+                async for _ in Reader(engine, self._vocabulary, info).pieces(0, END):
+                    pass
+        except GeneratorExit:
+            writer.release()
+            raise
+        except BaseException:
+            await to_the_end(writer.close())
+            raise
+        return self._handle(info, writer)
+
+    def _handle(self, info: Info, writer: Writer | None) -> SessionHandle:
+        handle = SessionHandle(self, self._lifetime.engine, self._vocabulary, info, writer)
+        self._lifetime.adopt(handle)
+        return handle
+
+
+_Outcomes = Mapping[SessionHandle, asyncio.Future[None] | None]
+
+
+def _all_settled(outcomes: _Outcomes) -> asyncio.Future[Any]:
+    started = [outcome for outcome in outcomes.values() if outcome is not None]
+    return asyncio.gather(*started, return_exceptions=True)
+
+
+def _raise_failures(action: str, outcomes: _Outcomes) -> None:
+    failures = {
+        handle.id: error
+        for handle, outcome in outcomes.items()
+        if outcome is not None and isinstance(error := outcome.exception(), Exception)
+    }
+    for session_id, error in failures.items():
+        error.add_note(f"in session {session_id!r}")
+    if failures:
+        names = ", ".join(map(repr, failures))
+        raise ExceptionGroup(f"could not {action} {names}", list(failures.values()))

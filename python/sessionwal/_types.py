@@ -1,0 +1,85 @@
+"""The values that cross the public API."""
+
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired, TypedDict, cast
+
+SessionAccess = Literal["read", "write"]
+
+HEADER_VERSION = 4
+
+
+class Binary(bytes):
+    """Bytes to be stored as bytes. They read back as `Binary`; plain `bytes` are refused."""
+
+    __slots__ = ()
+
+
+class SessionHeader(TypedDict):
+    """What is fixed when a session is created. Further keys are stored as given."""
+
+    id: str
+    version: int
+    createdAt: int
+    isSeeded: bool
+    cwd: NotRequired[str]
+    parentSession: NotRequired[str]
+    origin: NotRequired[str]
+    delegationDepth: NotRequired[int]
+    agentPreset: NotRequired[str]
+
+
+class SessionEvent(TypedDict):
+    """One entry of a log. Further keys are stored as given."""
+
+    type: str
+    seq: int
+    time: NotRequired[int]
+    data: NotRequired[Any]
+    ignorable: NotRequired[bool]
+    sourceEventSeqs: NotRequired[list[int]]
+    surfaceOp: NotRequired[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class SessionHandleReadResult:
+    """A slice of a log. The list and everything in it belong to the caller."""
+
+    events: list[SessionEvent]
+    event_state: Literal["detached"] = "detached"
+
+
+@dataclass(slots=True)
+class SessionSnapshot:
+    """A session at one moment. Two snapshots with one `revision` describe the same log."""
+
+    header: SessionHeader
+    revision: str
+    event_count: int
+    size_bytes: int
+    updated_at: int
+    """Epoch milliseconds of the last append, or of creation."""
+    _updated_us: int = field(repr=False, compare=False)
+
+
+class StoreStats(TypedDict):
+    """What a store runs on, and its counters since it was made."""
+
+    backend: str
+    io: str
+    flushes: int
+    syncs: int
+    pending_bytes: int
+    written_bytes: int
+
+
+def new_header(id: str | None = None, **fields: Any) -> SessionHeader:
+    """Make a header: a fresh UUID unless `id` is given, version 4, created now, not seeded."""
+    header = {
+        "version": HEADER_VERSION,
+        "id": str(uuid.uuid4()) if id is None else id,
+        "createdAt": time.time_ns() // 1_000_000,
+        "isSeeded": False,
+    }
+    return cast(SessionHeader, header | fields)

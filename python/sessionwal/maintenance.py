@@ -1,0 +1,114 @@
+"""Work on the files of a native store: check every frame, read around damage, compact."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import cast
+
+from . import _checks
+from ._native import NativeEngine
+from ._store import SessionPersistence
+from ._types import SessionEvent, SessionHeader
+from ._waiting import to_the_end
+
+__all__ = [
+    "Damage",
+    "Finding",
+    "Head",
+    "Intact",
+    "SessionFolder",
+    "TornTail",
+    "compact",
+    "folders",
+    "inspect",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class SessionFolder:
+    """One entry of the store's `sessions` folder. `id` is `None` if damage has destroyed it."""
+
+    name: str
+    id: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    """The session's header, intact."""
+
+    header: SessionHeader
+    inherited_event_count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Intact:
+    """A run of events whose checksums hold."""
+
+    events: list[SessionEvent]
+
+
+@dataclass(frozen=True, slots=True)
+class Damage:
+    """Durable bytes that are lost, from `offset` in the file `path`.
+
+    They held the events `range(first_seq, resume_seq)`, which is empty if only a header was hit.
+    `resume_seq` is `None` if nothing intact follows, so that the end of the loss is unknown.
+    """
+
+    path: str
+    offset: int
+    first_seq: int
+    resume_seq: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class TornTail:
+    """Bytes of a write that never finished. They are no loss: the next write-open cuts them."""
+
+    path: str
+    offset: int
+    size_bytes: int
+
+
+Finding = Head | Intact | Damage | TornTail
+
+
+async def folders(store: SessionPersistence) -> list[SessionFolder]:
+    """Every stored session, the damaged ones that `list` leaves out included."""
+    return [SessionFolder(*found) for found in await _engine(store).folders()]
+
+
+async def inspect(
+    store: SessionPersistence, session: str | SessionFolder
+) -> AsyncGenerator[Finding, None]:
+    """Check every frame of a session, in order and in bounded memory. Changes nothing."""
+    engine = _engine(store)
+    if isinstance(session, SessionFolder):
+        survey = await engine.survey(None, session.name)
+    else:
+        survey = await engine.survey(_checks.session_id(session), None)
+    while (found := await survey.next()) is not None:
+        match found:
+            case ("head", header, inherited):
+                yield Head(cast(SessionHeader, header), inherited)
+            case ("events", events):
+                yield Intact(events)
+            case ("damage", *place):
+                yield Damage(*place)
+            case ("torn", *place):
+                yield TornTail(*place)
+
+
+async def compact(store: SessionPersistence, session_id: str) -> bool:
+    """Atomically rewrite a session in large frames. `False` if it is compact already.
+
+    Its revision, `updated_at` and open read handles are unaffected. Raises
+    `SessionAlreadyOwnedError` while it has a writer.
+    """
+    return await to_the_end(_engine(store).compact(_checks.session_id(session_id)))
+
+
+def _engine(store: SessionPersistence) -> NativeEngine:
+    engine = store._lifetime.use()
+    if not isinstance(engine, NativeEngine):
+        raise ValueError('this works on a store of files, opened with backend="native"')
+    return engine
