@@ -71,7 +71,7 @@ class Appender:
             self._withdraw(batch, error)
 
     def _withdraw(self, batch: Held, error: Exception) -> None:
-        """Take back a batch that is still held, and fail the later ones, which would leave a gap."""
+        """Take back a batch that is still held, and fail later ones, which would leave a gap."""
         with self._lock:
             while not batch.accepted and batch.error is None:
                 last = self.held.pop()

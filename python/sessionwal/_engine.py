@@ -2,10 +2,10 @@
 
 An engine stores bytes that a `Codec` made, and trusts its arguments: the facade has checked them.
 A method that returns a future starts its work at once, on the engine's own threads, and settles
-the future on the calling loop. Every failure comes through the future, as an exception object of its
-own. Cancelling the future drops the waiter and never the work, and a writer that reaches no waiter
-is released. An engine is bound to no loop or thread, and holds no thread or descriptor until its
-first operation.
+the future on the calling loop. Every failure comes through the future, as an exception object of
+its own. Cancelling the future drops the waiter and never the work, and a writer that reaches no
+waiter is released. An engine is bound to no loop or thread, and holds no thread or descriptor until
+its first operation.
 """
 
 from asyncio import Future

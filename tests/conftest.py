@@ -1,0 +1,21 @@
+import pytest
+
+from tests.support.backends import FILE_BACKENDS, NATIVE_BACKENDS, options_for
+
+
+@pytest.fixture(params=FILE_BACKENDS)
+def options(request):
+    """The options of each file backend in turn."""
+    return options_for(request.param)
+
+
+@pytest.fixture(params=NATIVE_BACKENDS)
+def native_options(request):
+    """The options of each native I/O path in turn."""
+    return options_for(request.param)
+
+
+@pytest.fixture
+def root(tmp_path):
+    """Where a test's store goes. It does not exist yet."""
+    return tmp_path / "store"
