@@ -1,0 +1,146 @@
+"""A PostgreSQL server of our own: in a temporary folder, on loopback, with a random password."""
+
+import importlib.util
+import os
+import pwd
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+_START_SECONDS_MAX = 120
+
+
+def programs():
+    """The folder of the newest of Debian's servers, else of the one on `PATH`, else `None`."""
+    found = Path("/usr/lib/postgresql").glob("*/bin/initdb")
+    initdb = max(found, key=lambda path: float(path.parts[-3]), default=shutil.which("initdb"))
+    return initdb and Path(initdb).resolve().parent
+
+
+def missing():
+    """Why no server can be run here, or `None`."""
+    if programs() is None:
+        return "needs a PostgreSQL server's programs: apt-get install postgresql"
+    if importlib.util.find_spec("psycopg") is None:
+        return "needs psycopg, from the extra `postgres`"
+    return None
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def unprivileged():
+    """Options for `subprocess` to run a server, which refuses to run as root."""
+    if os.geteuid() != 0:
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+class PostgresServer:
+    """Runs inside `with`. The keyword arguments are server settings."""
+
+    user = "tester"
+
+    def __init__(self, **settings):
+        self.password = secrets.token_hex(12)
+        self.port = free_port()
+        self._settings = {
+            "listen_addresses": "127.0.0.1",
+            "port": self.port,
+            "unix_socket_directories": "",
+            **settings,
+        }
+        self._process = None
+
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="sessionwal-postgres-"))
+        try:
+            self._initialize()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exc_info):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def url(self, *, database="postgres", schema="public", port=None):
+        """With `schema=None`, a URL that has no options."""
+        options = "" if schema is None else f"?options=-csearch_path%3D{schema}"
+        address = f"127.0.0.1:{port or self.port}"
+        return f"postgresql://{self.user}:{self.password}@{address}/{database}{options}"
+
+    def execute(self, statement):
+        """Run a statement as the superuser, and give its rows."""
+        return execute(self.url(), statement)
+
+    def start(self):
+        settings = [f"--{name}={value}" for name, value in self._settings.items()]
+        with (self.folder / "log").open("ab") as log:
+            self._process = self._spawn("postgres", "-D", "data", *settings, stdout=log)
+        deadline = time.monotonic() + _START_SECONDS_MAX
+        while not self._is_ready():
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"PostgreSQL did not start:\n{self.log()}")
+            time.sleep(0.02)
+
+    def stop(self):
+        """An immediate stop: no checkpoint, and what is only in the server's memory is lost."""
+        if self._process is not None:
+            self._process.send_signal(signal.SIGQUIT)
+            self._process.wait()
+            self._process = None
+
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def _initialize(self):
+        (self.folder / "password").write_text(self.password)
+        if account := unprivileged():
+            for path in self.folder, self.folder / "password":
+                os.chown(path, account["user"], account["group"])
+        options = ["--auth=scram-sha-256", "--pwfile=password", f"--username={self.user}"]
+        options += ["--no-sync", "--no-locale", "--encoding=UTF8"]
+        initdb = self._spawn("initdb", *options, "data", stdout=subprocess.PIPE)
+        output = initdb.communicate()[0]
+        if initdb.returncode:
+            raise RuntimeError(f"initdb failed:\n{output.decode(errors='replace')}")
+
+    def _spawn(self, program, *arguments, stdout):
+        return subprocess.Popen(
+            [programs() / program, *arguments],
+            cwd=self.folder,
+            env={"LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=subprocess.STDOUT,
+            **unprivileged(),
+        )
+
+    def _is_ready(self):
+        """Asks the server's own file, since until it listens the port may be another program's."""
+        try:
+            words = (self.folder / "data/postmaster.pid").read_text().split()
+        except FileNotFoundError:
+            return False
+        return words[:1] == [str(self._process.pid)] and words[-1] == "ready"
+
+
+def execute(url, statement, parameters=None):
+    """Run a statement on a connection of its own, and give its rows."""
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(statement, parameters)
+        return cursor.fetchall() if cursor.description else []
