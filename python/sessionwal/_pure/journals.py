@@ -1,0 +1,138 @@
+"""The journals that native writers keep: their records, read and erased."""
+
+import contextlib
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
+
+from crc32c import crc32c
+
+from . import layout
+from .disk import Disk
+from .locks import Locks
+
+_FIELDS = struct.Struct("<Q16sIIQQI")
+_PLACE = struct.Struct("<QQ")
+_HEADER_BYTES = 56
+_LENGTH_MAX = 64 << 20
+_BLOCK_BYTES = 256 << 10
+
+
+class Journal(NamedTuple):
+    instance: int
+    generation: int
+    path: str
+
+
+class Record(NamedTuple):
+    segment: int
+    offset: int
+    position: int
+    """Where its bytes are in the journal."""
+    length: int
+    crc: int
+
+
+Records = dict[bytes, dict[int, list[Record]]]
+"""A journal's records by session key and token."""
+
+
+@dataclass(slots=True)
+class Index:
+    records: Records
+    stamp: tuple[int, ...]
+    needed_by: list[tuple[str, int]] | None = None
+    """The folders and tokens that may still need the journal, once a collection has looked."""
+
+
+class Journals:
+    def __init__(self, paths: layout.Layout, disk: Disk, locks: Locks) -> None:
+        self._paths = paths
+        self._disk = disk
+        self._locks = locks
+        # A dead instance adds no records, so its journals are parsed once for all their sessions.
+        self._dead: dict[Journal, Index] = {}
+        self._lock = threading.Lock()
+
+    def listing(self) -> list[Journal]:
+        names = layout.names(self._paths.journals, layout.JOURNAL_NAME)
+        found = sorted(
+            Journal(int(name[1], 16), int(name[2]), f"{self._paths.journals}/{name[0]}")
+            for name in names
+            if int(name[2]) < 1 << 64
+        )
+        for journal in self._dead.copy().keys() - found:
+            self._dead.pop(journal, None)
+        return found
+
+    def index(self, journal: Journal, file: BinaryIO) -> Index:
+        if journal not in self._dead and self._locks.is_alive(journal.instance):
+            return Index(_parse(journal, file), ())
+        with self._lock:
+            index, stamp = self._dead.get(journal), _stamp(file)
+            if index is None or index.stamp != stamp:
+                index = self._dead[journal] = Index(_parse(journal, file), stamp)
+            return index
+
+    def load(self, key: bytes, lease: tuple[int, int]) -> Iterator[tuple[Record, bytes]]:
+        """A lease's records in order, each with its bytes, or with none if they are damaged."""
+        instance, token = lease
+        for journal in self.listing():
+            if journal.instance != instance:
+                continue
+            with contextlib.suppress(FileNotFoundError), open(journal.path, "rb") as file:
+                for record in self.index(journal, file).records.get(key, {}).get(token, ()):
+                    data = os.pread(file.fileno(), record.length, record.position)
+                    intact = len(data) == record.length and crc32c(data) == record.crc
+                    yield record, data if intact else b""
+
+    def erase(self, key: bytes) -> None:
+        """Overwrite a session's bytes in every journal. The caller holds its lock."""
+        for journal in self.listing():
+            with contextlib.suppress(FileNotFoundError), open(journal.path, "r+b") as file:
+                index = self.index(journal, file)
+                if key not in index.records:
+                    continue
+                for records in index.records[key].values():
+                    for record in records:
+                        self._disk.write(file.fileno(), bytes(record.length), record.position)
+                index.stamp = _stamp(file)  # No header has changed.
+                self._disk.sync(file.fileno(), journal.path)
+
+
+def _stamp(file: BinaryIO) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _parse(journal: Journal, file: BinaryIO) -> Records:
+    records: Records = {}
+    needle = journal.instance.to_bytes(8, "little")
+    size = os.fstat(file.fileno()).st_size
+    position = 0
+    while position + _HEADER_BYTES <= size:
+        file.seek(position)
+        header = file.read(_HEADER_BYTES)
+        if _is_valid(header, journal, position):
+            _, key, token, length, segment, offset, crc = _FIELDS.unpack_from(header)
+            position += _HEADER_BYTES
+            # A torn record is cut to what is there, which fails its checksum.
+            record = Record(segment, offset, position, min(length, size - position), crc)
+            records.setdefault(key, {}).setdefault(token, []).append(record)
+            position += length
+        else:
+            file.seek(position + 1)
+            found = file.read(_BLOCK_BYTES + len(needle)).find(needle)
+            position += 1 + (found if found >= 0 else _BLOCK_BYTES)
+    return records
+
+
+def _is_valid(header: bytes, journal: Journal, position: int) -> bool:
+    fields, checksum = header[: _FIELDS.size], header[_FIELDS.size :]
+    if checksum != crc32c(fields + _PLACE.pack(journal.generation, position)).to_bytes(4, "little"):
+        return False
+    instance, _, _, length, *_ = _FIELDS.unpack(fields)
+    return bool(instance == journal.instance and length <= _LENGTH_MAX)

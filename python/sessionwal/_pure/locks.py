@@ -1,0 +1,150 @@
+"""Byte-range locks on the `locks` file: who writes a session, and which instances live."""
+
+import errno
+import fcntl
+import itertools
+import os
+import secrets
+import struct
+import sys
+import threading
+from typing import NamedTuple
+
+from . import disk, layout
+
+if sys.platform == "darwin":
+    _SET, _GET = 90, 92  # F_OFD_SETLK and F_OFD_GETLK, which Python may not name there.
+    _FLOCK, _FLOCK_FIELDS = struct.Struct("qqihh"), ("start", "len", "pid", "type", "whence")
+else:
+    _SET, _GET = fcntl.F_OFD_SETLK, fcntl.F_OFD_GETLK
+    _FLOCK, _FLOCK_FIELDS = struct.Struct("hhqqi0q"), ("type", "whence", "start", "len", "pid")
+
+# No fork falls between opening or closing a lock file and noting that. A child with a descriptor
+# that it does not know of would keep its parent's locks alive.
+_no_fork = threading.RLock()
+os.register_at_fork(
+    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_no_fork.release
+)
+
+
+class Instance:
+    """One opening of the lock file, and the locks that it holds."""
+
+    def __init__(self, path: str, fd: int) -> None:
+        self.id = secrets.randbelow((1 << 64) - 1) + 1
+        self.fd = fd
+        self.claimed: set[int] = set()
+        self.tokens = itertools.count(1)
+        self.trash_numbers = itertools.count(1)
+        self._path = path
+        self._status = os.fstat(fd)
+
+    def is_current(self) -> bool:
+        """Whether these locks exclude anyone: the file may have been removed or replaced."""
+        return disk.names_file(self._path, self._status)
+
+    def lock(self, byte: int) -> bool:
+        try:
+            fcntl.fcntl(self.fd, _SET, _flock(fcntl.F_WRLCK, byte))
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                return False
+            raise OSError(error.errno, f"cannot lock: {error.strerror}", self._path) from None
+        return True
+
+
+class Claim(NamedTuple):
+    """The right to change one session."""
+
+    session_id: str
+    instance: Instance
+    token: int
+    byte: int
+
+
+class Locks:
+    def __init__(self, paths: layout.Layout) -> None:
+        self._paths = paths
+        # The last is in use. The others lost their file, and stay open while they have claims.
+        self._instances: list[Instance] = []
+        self._lock = threading.Lock()
+
+    def instance(self) -> Instance:
+        """The instance to write as: a new one at first, and after the lock file was lost."""
+        with self._lock:
+            if not (self._instances and self._instances[-1].is_current()):
+                self._close_unused(self._instances)
+                self._begin_instance()
+            return self._instances[-1]
+
+    def claim(self, instance: Instance, session_id: str) -> Claim | None:
+        """Lock a session, or give `None` if it has a writer."""
+        byte = _session_byte(session_id)
+        with self._lock:
+            if instance not in self._instances:
+                raise OSError(errno.ESTALE, "the lock file was replaced", self._paths.locks)
+            if byte in instance.claimed or not instance.lock(byte):
+                return None
+            instance.claimed.add(byte)
+            return Claim(session_id, instance, next(instance.tokens) % (1 << 32), byte)
+
+    def release(self, claim: Claim) -> None:
+        with self._lock:
+            claim.instance.claimed.remove(claim.byte)
+            fcntl.fcntl(claim.instance.fd, _SET, _flock(fcntl.F_UNLCK, claim.byte))
+            self._close_unused(self._instances[:-1])
+
+    def is_owned(self, session_id: str) -> bool:
+        return self._is_locked(_session_byte(session_id))
+
+    def is_alive(self, instance_id: int) -> bool:
+        return self._is_locked(_instance_byte(instance_id))
+
+    def close(self) -> None:
+        """Close every descriptor. It unlocks nothing by itself, so a forked child may call it."""
+        for instance in self._instances.copy():
+            self._close(instance)
+
+    def _begin_instance(self) -> None:
+        disk.check_file_system(self._paths.root)
+        os.makedirs(self._paths.root, disk.FOLDER_MODE, exist_ok=True)
+        with _no_fork:
+            fd = os.open(self._paths.locks, os.O_RDWR | os.O_CREAT, disk.FILE_MODE)
+            self._instances.append(instance := Instance(self._paths.locks, fd))
+        try:
+            if not instance.lock(_instance_byte(instance.id)):
+                raise OSError(errno.ENOLCK, "another program has locked it", self._paths.locks)
+        except OSError:
+            self._close(instance)
+            raise
+
+    def _close_unused(self, instances: list[Instance]) -> None:
+        for instance in [instance for instance in instances if not instance.claimed]:
+            self._close(instance)
+
+    def _close(self, instance: Instance) -> None:
+        with _no_fork:
+            self._instances.remove(instance)
+            os.close(instance.fd)
+
+    def _is_locked(self, byte: int) -> bool:
+        # A fresh descriptor sees this process's locks too.
+        try:
+            with disk.opened(self._paths.locks, os.O_RDONLY) as fd:
+                answer = _FLOCK.unpack(fcntl.fcntl(fd, _GET, _flock(fcntl.F_WRLCK, byte)))
+        except FileNotFoundError:
+            return False
+        return bool(answer[_FLOCK_FIELDS.index("type")] != fcntl.F_UNLCK)
+
+
+def _session_byte(session_id: str) -> int:
+    return int.from_bytes(layout.key(session_id)[:8], "big") >> 2
+
+
+def _instance_byte(instance_id: int) -> int:
+    return (1 << 62) + (instance_id >> 2)
+
+
+def _flock(kind: int, byte: int) -> bytes:
+    fields = {"type": kind, "whence": os.SEEK_SET, "start": byte, "len": 1, "pid": 0}
+    return _FLOCK.pack(*(fields[name] for name in _FLOCK_FIELDS))

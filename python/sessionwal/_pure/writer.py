@@ -1,0 +1,236 @@
+"""Open writers: their queued batches, and the rounds that commit them."""
+
+import threading
+from asyncio import Future
+from collections import deque
+from typing import NamedTuple
+
+from crc32c import crc32c
+
+from .. import _errors
+from .._engine import Info, Position
+from .._errors import SessionOwnershipLostError
+from .._threads import Outcome, new_future, settle
+from . import disk
+from .commits import Buffer, Committers, outcomes
+from .lease import Batch, now_us
+from .owned import Owned
+
+
+class Unstored(NamedTuple):
+    """What a writer has that the files may not."""
+
+    info: Info
+    """The session with every queued batch. Its size leaves them out."""
+    has_files: bool
+    queued: list[Batch]
+
+
+class Writers:
+    """A store's writers. `lock` guards their state, and is never held over a system call."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.committers = Committers()
+        self.buffer = Buffer()
+        self.flushes = 0
+        self.by_id: dict[str, Session] = {}
+        # More than `by_id`: a session that was lost with its store can be created again.
+        self._open: set[Session] = set()
+        self._one_ended = threading.Condition(self.lock)
+
+    def add(self, owned: Owned) -> "PureWriter":
+        self.committers.start()
+        session = Session(self, owned)
+        with self.lock:
+            self.by_id[owned.info.id] = session
+            self._open.add(session)
+        return PureWriter(session)
+
+    def remove(self, session: "Session") -> None:
+        self._open.remove(session)
+        self._one_ended.notify_all()
+
+    def unstored(self, session_id: str) -> Unstored | None:
+        with self.lock:
+            session = self.by_id.get(session_id)
+            return None if session is None else session.unstored()
+
+    def room(self) -> Future[None]:
+        waiter = new_future()
+        with self.lock:
+            if not self.buffer.is_full:
+                waiter.set_result(None)
+            elif self.buffer.wait(waiter):
+                for session in self._open:
+                    if session.queued:
+                        session.schedule()
+        return waiter
+
+    def shutdown(self) -> None:
+        with self.lock:
+            for session in self._open:
+                self.committers.soon(session.begin_close)
+            self._one_ended.wait_for(lambda: not self._open)
+        self.committers.stop()
+
+
+class Session:
+    """One writer's state. A round runs on a committer thread, one at a time for a session."""
+
+    def __init__(self, writers: Writers, owned: Owned) -> None:
+        self.writers = writers
+        self.owned = owned
+        self.queued: deque[Batch] = deque()
+        self.closing = False
+        self._position = owned.info.position
+        self._updated_us = owned.info.updated_us
+        self._queued_bytes = 0
+        self._must_exist = owned.stored_length is not None
+        self._lost: str | None = None
+        self._flushers: list[Future[None]] = []
+        self._closer: Future[None] | None = None
+        self._later_closers: list[Future[None]] = []
+        self._ended = self._running = self._wanted = self._timed = False
+
+    def append(self, events: bytes, count: int, force: bool) -> bool:
+        writers, before = self.writers, self._position
+        if count == 0 or (writers.buffer.is_full and not force):
+            self._check_writable()
+            return count == 0
+        batch = Batch(events, count, now_us(), before.length, before.digest)
+        after = Position(before.identity, before.length + count, crc32c(events, before.digest))
+        with writers.lock:
+            self._check_writable()
+            self.queued.append(batch)
+            self._position, self._updated_us, self._must_exist = after, batch.time, True
+            self._queued_bytes += len(events)
+            writers.buffer.pending_bytes += len(events)
+            if not self._timed:
+                self._timed = True
+                writers.committers.later(self._background_sync)
+        return True
+
+    def flush(self) -> Future[None]:
+        waiter = new_future()
+        with self.writers.lock:
+            self.writers.flushes += 1
+            if self._ended:
+                waiter.set_exception(_errors.store_closed(self.owned.info.id))
+            else:
+                self._must_exist = True
+                self._flushers.append(waiter)
+                self.schedule()
+        return waiter
+
+    def begin_close(self, waiter: Future[None] | None = None) -> None:
+        with self.writers.lock:
+            if not self.closing:
+                self.closing, self._closer = True, waiter
+                self.schedule()
+            elif waiter is not None and self._ended:
+                waiter.set_result(None)
+            elif waiter is not None:
+                self._later_closers.append(waiter)
+
+    def schedule(self) -> None:
+        """Have a round begin after this call. The caller holds the lock."""
+        if not (self._wanted or self._running):
+            self.writers.committers.soon(self._round)
+        self._wanted = True
+
+    def unstored(self) -> Unstored | None:
+        if self._lost is not None:
+            return None
+        info = self.owned.info._replace(position=self._position, updated_us=self._updated_us)
+        return Unstored(info, self.owned.stored_length is not None, list(self.queued))
+
+    def _check_writable(self) -> None:
+        if self._lost is not None:
+            raise SessionOwnershipLostError(self._lost, self.owned.info.id)
+        if self.closing:
+            raise _errors.store_closed(self.owned.info.id)
+
+    def _background_sync(self) -> None:
+        with self.writers.lock:
+            self._timed = False
+            if self.queued:
+                self.schedule()
+
+    def _round(self) -> None:
+        with self.writers.lock:
+            self._running, self._wanted = True, False
+            batches, closing, must_exist = list(self.queued), self.closing, self._must_exist
+            flushers, self._flushers = self._flushers, []
+        error = self._commit(batches, closing) if must_exist else None
+        with self.writers.lock:
+            settled = self._account(error, closing) + outcomes(flushers, error)
+            if not closing:
+                self._running = False
+                if self._wanted:
+                    self.writers.committers.soon(self._round)
+        if closing:
+            settled += self._end(error)
+        settle(settled)
+
+    def _commit(self, batches: list[Batch], closing: bool) -> Exception | None:
+        if self._lost is not None:
+            return SessionOwnershipLostError(self._lost, self.owned.info.id)
+        try:
+            self.owned.commit(batches, closing=closing)
+        except Exception as error:
+            return error.with_traceback(None)
+        return None
+
+    def _account(self, error: Exception | None, closing: bool) -> list[Outcome]:
+        """Drop what is stored, and what never will be."""
+        settled = []
+        if isinstance(error, SessionOwnershipLostError):
+            self._lost = str(error)
+        elif isinstance(error, disk.SyncError):
+            self._lost = str(_errors.ownership_lost(self.owned.info.id, f"a sync failed: {error}"))
+            settled, self._flushers = outcomes(self._flushers, error), []
+        is_over = closing or self._lost is not None
+        length = self._position.length if is_over else self.owned.stored_length or 0
+        while self.queued and self.queued[0].seq < length:
+            size = len(self.queued.popleft().data)
+            self._queued_bytes -= size
+            self.writers.buffer.pending_bytes -= size
+        if closing and self.writers.by_id.get(self.owned.info.id) is self:
+            del self.writers.by_id[self.owned.info.id]
+        return settled + self.writers.buffer.report(self, self._queued_bytes, error)
+
+    def _end(self, error: Exception | None) -> list[Outcome]:
+        try:
+            self.owned.release()
+        except Exception as failure:
+            error = error or failure
+        if error is not None and self._closer is None:
+            disk.log.error("session %r was not closed cleanly: %s", self.owned.info.id, error)
+        with self.writers.lock:
+            self._ended = True
+            self.writers.remove(self)
+        waiters = self._flushers + ([] if self._closer is None else [self._closer])
+        return outcomes(waiters, error) + outcomes(self._later_closers, None)
+
+
+class PureWriter:
+    """The caller's hold on a session. No thread refers to it, so dropping it ends the claim."""
+
+    def __init__(self, session: Session) -> None:
+        self.info = session.owned.info
+        self.discarded_bytes = session.owned.discarded_bytes
+        self.append = session.append
+        self.flush = session.flush
+        self.room = session.writers.room
+        self._session = session
+
+    def close(self) -> Future[None]:
+        self._session.begin_close(waiter := new_future())
+        return waiter
+
+    def release(self) -> None:
+        if not self._session.closing:
+            self._session.writers.committers.soon(self._session.begin_close)
+
+    __del__ = release
