@@ -1,0 +1,41 @@
+"""The cases, by topic. Each public coroutine function of a topic is one case."""
+
+from . import (
+    append,
+    cancellation,
+    create,
+    delete,
+    errors,
+    fork,
+    handle,
+    listing,
+    ownership,
+    processes,
+    prune,
+    read,
+    replace,
+    stat,
+    store,
+    values,
+    vocabulary,
+)
+
+TOPICS = (
+    create,
+    handle,
+    append,
+    read,
+    values,
+    errors,
+    ownership,
+    stat,
+    listing,
+    delete,
+    replace,
+    fork,
+    prune,
+    vocabulary,
+    cancellation,
+    store,
+    processes,
+)
