@@ -1,0 +1,148 @@
+"""One session's claim, and the batches that wait under it. The ledger's lock guards all of it."""
+
+import asyncio
+import concurrent.futures
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from .._engine import Info, NewSession, Position
+from .lease import Lease
+from .rows import Row, key_of, random_number
+
+Waiter = asyncio.Future[Any] | concurrent.futures.Future[Any]
+"""A task's future, or that of one of the engine's own threads."""
+
+
+class Must(IntEnum):
+    """What a claim asks of its session, as `sessionwal_claim` takes it."""
+
+    EXIST = 1
+    NOTHING = 0
+    BE_ABSENT = -1
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """A claim that the server has yet to grant."""
+
+    id: str
+    must: Must
+    new: NewSession | None
+    waiter: Waiter
+    even_if_damaged: bool = False
+    is_hidden: bool = False
+    """Whether a new session stays out of this store's sight, as a fork does until it is whole."""
+    token: int = field(default_factory=random_number)
+    key: bytes = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.key = key_of(self.id)
+
+
+class Batch(NamedTuple):
+    rows: list[Row]
+    size_bytes: int
+    updated_us: int
+
+
+class Unstored(NamedTuple):
+    """A session that is ahead of the server, which has it up to `stored`."""
+
+    info: Info
+    stored: Position
+    batches: list[Batch]
+
+
+def now_us() -> int:
+    return time.time_ns() // 1000
+
+
+def empty_session(new: NewSession) -> Info:
+    return Info(*new, Position(random_number(), 0, 0), len(new.header), now_us())
+
+
+class Claim:
+    def __init__(self, request: Request, lease: Lease, info: Info, *, exists: bool) -> None:
+        self.id = request.id
+        self.key = request.key
+        self.token = request.token
+        self.lease = lease
+        self.is_hidden = request.is_hidden
+        self.start_at(info, exists=exists)
+
+        self.batches: deque[Batch] = deque()
+        self.pending_bytes = 0
+        self.staged_rows = 0
+        """How many rows of the first batch are on the server already."""
+        self.touched = False
+        self.flushes: deque[tuple[int, Waiter]] = deque()
+        """Each waiter, with the length that it needs stored."""
+        self.closes: list[tuple[Waiter, bool]] = []
+        """Each waiter, with whether it is the first, which alone is told of a failure."""
+
+        self.close_called = False
+        self.leaving = False
+        """It takes no more batches, and is released once it has none."""
+        self.failure: Exception | None = None
+        """Why its batches were given up."""
+        self.ended = False
+
+    def start_at(self, info: Info, *, exists: bool) -> None:
+        self.opened = info
+        self.exists = exists
+        self.identity, self.length, self.digest = info.position
+        self.updated_us = info.updated_us
+        self.stored_length, self.stored_digest = self.length, self.digest
+        self.stored_bytes, self.stored_us = info.size_bytes, info.updated_us
+
+    @property
+    def has_unwritten(self) -> bool:
+        return bool(self.batches) or (self.touched and not self.exists and self.failure is None)
+
+    def info(self) -> Info:
+        return self.opened._replace(
+            position=Position(self.identity, self.length, self.digest),
+            size_bytes=self.stored_bytes + self.pending_bytes,
+            updated_us=self.updated_us,
+        )
+
+    def is_ahead(self) -> bool:
+        """Whether this process knows more of the session than the server does."""
+        is_ours = self.failure is None and not self.is_hidden and self.lease.is_running()
+        return is_ours and (bool(self.batches) or not self.exists)
+
+    def unstored(self) -> Unstored:
+        stored = Position(self.identity, self.stored_length, self.stored_digest)
+        return Unstored(self.info(), stored, list(self.batches))
+
+    def add(self, rows: list[Row], size_bytes: int) -> None:
+        last = rows[-1]
+        self.length, self.digest = last.seq + last.events, last.digest
+        self.updated_us = max(self.updated_us, now_us())
+        self.batches.append(Batch(rows, size_bytes, self.updated_us))
+        self.pending_bytes += size_bytes
+        self.touched = True
+
+    def advance(self, batch_count: int, staged_rows: int) -> int:
+        """Note what a round has stored. Gives the bytes that this frees."""
+        self.exists = True
+        self.staged_rows = staged_rows
+        freed = 0
+        for _ in range(batch_count):
+            rows, size_bytes, self.stored_us = self.batches.popleft()
+            self.stored_length, self.stored_digest = rows[-1].end, rows[-1].digest
+            freed += size_bytes
+        self.stored_bytes += freed
+        self.pending_bytes -= freed
+        return freed
+
+    def give_up(self, failure: Exception) -> int:
+        """Drop every batch. Gives the bytes that this frees."""
+        self.failure = self.failure or failure
+        self.leaving = True
+        self.batches.clear()
+        freed, self.pending_bytes = self.pending_bytes, 0
+        return freed

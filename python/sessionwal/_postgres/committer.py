@@ -1,0 +1,142 @@
+"""The thread that sends rounds: when it sends one, and who is told when one fails."""
+
+import contextlib
+import copy
+import math
+import threading
+import time
+from functools import partial
+from queue import Empty
+
+from .. import _errors
+from .._engine import BUFFER_BYTES_MAX
+from .claim import Claim, Request
+from .database import Database
+from .exchange import Exchange
+from .ledger import Ledger
+
+_RETRY_SECONDS = 1.0
+
+
+class Committer:
+    """Whatever comes up during one round forms the next. No timer delays a flush."""
+
+    def __init__(self, database: Database, ledger: Ledger) -> None:
+        self._database = database
+        self._ledger = ledger
+        self._thread: threading.Thread | None = None
+        self._exchange: Exchange
+        self._stopping = False
+
+    def request(self, request: Request) -> None:
+        ledger = self._ledger
+        with ledger:
+            if self._stopping:
+                ledger.tell(request.waiter, _errors.store_closed(request.id))
+                return
+            if self._thread is None:
+                # Not sooner: a store that has had no use may be forked, and no lease may be shared.
+                self._exchange = Exchange(self._database, ledger)
+                thread = threading.Thread(target=self._run, name="sessionwal-commit", daemon=True)
+                thread.start()
+                self._thread = thread
+            ledger.requests[request] = None
+            ledger.schedule()
+
+    def shutdown(self) -> None:
+        """Close every claim, and end the thread."""
+        with self._ledger:
+            self._stopping = True
+            self._ledger.signals.put(None)
+        if self._thread is not None:
+            self._thread.join()
+
+    def _run(self) -> None:
+        while self._wait_for_work():
+            if self._send(None):
+                self._send_suspects()
+
+    def _send_suspects(self) -> None:
+        with self._ledger:
+            now = time.monotonic()
+            ready = [part for part, at in self._ledger.suspects.items() if at <= now]
+        for part in ready:
+            if not self._send(part):
+                return
+
+    def _wait_for_work(self) -> bool:
+        """`False` once the store has shut down and nothing is left."""
+        ledger = self._ledger
+        seconds: float | None = 0
+        while True:
+            dropped = self._signals(seconds)
+            with ledger:
+                for claim in list(ledger.claims.values()) if self._stopping else dropped:
+                    ledger.close(claim, None)
+                if self._stopping and not (ledger.claims or ledger.requests):
+                    return False
+                renew_at = self._exchange.lease.renew_at if ledger.claims else math.inf
+                wake_at = min(ledger.due_at, renew_at, *ledger.suspects.values())
+            seconds = None if wake_at == math.inf else wake_at - time.monotonic()
+            if seconds is not None and seconds <= 0:
+                return True
+
+    def _signals(self, seconds: float | None) -> list[Claim]:
+        """Wait at most so long for a signal. Gives the claims whose writers were dropped."""
+        signals = self._ledger.signals
+        received = []
+        with contextlib.suppress(Empty):
+            received.append(signals.get(timeout=seconds))
+        while not signals.empty():
+            received.append(signals.get())
+        return [claim for claim in received if claim is not None]
+
+    def _send(self, alone: Claim | Request | None) -> bool:
+        """Whether the store still works, even if this round did not."""
+        try:
+            self._database.patiently(partial(self._exchange.attempt, alone))
+        except Exception as error:
+            parts = self._exchange.latest.parts()
+            with self._ledger:
+                if isinstance(error, ConnectionError) or not parts:
+                    self._store_failed(error)
+                    return False
+                if alone is None:
+                    self._ledger.suspects |= dict.fromkeys(parts, 0)
+                else:
+                    self._suspect_failed(alone, error)
+        return True
+
+    def _suspect_failed(self, part: Claim | Request, error: Exception) -> None:
+        ledger = self._ledger
+        if isinstance(part, Request):
+            ledger.answer(part, copy.copy(error))
+            return
+        if part.leaving and not part.has_unwritten and not self._exchange.latest.writes:
+            ledger.release_failed(part, error)
+            if self._stopping:
+                ledger.released(part)
+                return
+        was_closing = part.leaving and part.failure is None
+        ledger.write_failed(part, error)
+        ledger.suspects[part] = 0 if was_closing else time.monotonic() + _RETRY_SECONDS
+        # Those still to be tried alone may be sound, and then make room.
+        failed = (claim for claim in ledger.due if ledger.suspects.get(claim))
+        if sum(claim.pending_bytes for claim in failed) >= BUFFER_BYTES_MAX:
+            ledger.fail_rooms(error)
+
+    def _store_failed(self, error: Exception) -> None:
+        ledger, lease = self._ledger, self._exchange.lease
+        for request in list(ledger.requests):
+            ledger.answer(request, copy.copy(error))
+        ledger.fail_rooms(error)
+        for claim in list(ledger.claims.values()):
+            if claim.leaving or self._stopping:
+                ledger.release_failed(claim, error)
+            elif claim.flushes:
+                ledger.write_failed(claim, error)
+        if self._stopping:
+            self._exchange.end_lease()
+        ledger.suspects.clear()
+        lease.renew_at = time.monotonic() + min(_RETRY_SECONDS, lease.seconds / 10)
+        ledger.due_at = math.inf

@@ -1,0 +1,131 @@
+"""One connection, with a limit on how long the server may stay silent.
+
+`psycopg.Connection.execute` has no such limit, so statements go through `psycopg.pq`.
+"""
+
+import errno
+import os
+import select
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import psycopg
+from psycopg.adapt import Transformer
+from psycopg.pq import DiagnosticField, ExecStatus, Format
+from psycopg.pq.abc import PGresult
+
+from .settings import Settings
+
+Parameter = int | float | bytes | Sequence[int] | Sequence[bytes] | None
+
+_BYTEA_OID = psycopg.postgres.types["bytea"].oid
+_ARRAY_HEAD = struct.Struct(">5i")
+_LENGTH = struct.Struct(">i")
+
+# A lost connection, a rolled-back transaction, and a server that is stopping or starting.
+_PASSING_STATES = ("08", "40", "57P")
+_MISSING_STATES = ("42P01", "42883")
+_ERRNOS = {"53100": errno.ENOSPC, "25006": errno.EROFS, "42501": errno.EACCES}
+
+
+class TablesMissingError(OSError):
+    """A table or routine that a statement names does not exist."""
+
+
+class Connection:
+    """Failures are `ConnectionError` if trying again may help, and otherwise another `OSError`.
+
+    None has a psycopg error as its context, since that holds the password.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        try:
+            self._connection = psycopg.connect(autocommit=True, **settings.libpq)
+        except psycopg.Error as error:
+            reason = str(error)
+        else:
+            self._pq = self._connection.pgconn
+            self._socket = self._pq.socket
+            self._loader = Transformer(self._connection)
+            return
+        raise self._unreachable(reason)
+
+    def execute(
+        self, statement: bytes, parameters: Sequence[Parameter] | None, extra_seconds: float = 0
+    ) -> list[Any]:
+        """The rows of a statement. With `None` for parameters it may be a whole script."""
+        try:
+            if parameters is None:
+                self._pq.send_query(statement)
+            else:
+                values, formats = zip(*map(_dump, parameters), strict=True)
+                self._pq.send_query_params(statement, values, None, formats, Format.BINARY)
+            result = self._result(self._settings.timeout_seconds + extra_seconds)
+        except psycopg.OperationalError as error:
+            reason = str(error)
+        else:
+            if result.status == ExecStatus.FATAL_ERROR:
+                raise self._refusal(result)
+            self._loader.set_pgresult(result)
+            rows = self._loader.load_rows(0, result.ntuples, tuple)
+            self._loader.set_pgresult(None)
+            return rows
+        raise self._unreachable(reason)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def abandon(self) -> None:
+        """In a forked child: let go of the socket, without the goodbye that would end it."""
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), self._socket, inheritable=False)
+
+    def _result(self, seconds: float) -> PGresult:
+        while self._pq.flush():
+            self._wait(select.POLLIN | select.POLLOUT, seconds)
+        results = []
+        while True:
+            while self._pq.is_busy():
+                self._wait(select.POLLIN, seconds)
+            if (result := self._pq.get_result()) is None:
+                return results[-1]
+            results.append(result)
+
+    def _wait(self, events: int, seconds: float) -> None:
+        poll = select.poll()
+        poll.register(self._socket, events)
+        if not poll.poll(seconds * 1000):
+            raise self._unreachable(f"no answer for {seconds:.3g} seconds")
+        self._pq.consume_input()
+
+    def _unreachable(self, reason: str) -> ConnectionError:
+        reason = " ".join(reason.split())
+        return ConnectionError(f"cannot reach {self._settings.place!r}: {reason}")
+
+    def _refusal(self, result: PGresult) -> OSError:
+        # Only the primary message: the detail may quote a row.
+        state, message = (
+            (result.error_field(field) or b"").decode(errors="replace")
+            for field in (DiagnosticField.SQLSTATE, DiagnosticField.MESSAGE_PRIMARY)
+        )
+        if not state or state.startswith(_PASSING_STATES):
+            return self._unreachable(message or "the connection was lost")
+        kind = TablesMissingError if state in _MISSING_STATES else OSError
+        text = f"{self._settings.place!r} refused: {message} (SQLSTATE {state})"
+        return kind(_ERRNOS.get(state, errno.EIO), text)
+
+
+def _dump(value: Any) -> tuple[bytes | None, Format]:
+    """A parameter on the wire. psycopg's list adapter would cost more than the rest of a flush."""
+    if value is None or isinstance(value, bytes):
+        return value, Format.BINARY
+    if isinstance(value, int | float):
+        return str(value).encode(), Format.TEXT
+    if not value or isinstance(value[0], int):
+        return b"{%b}" % ",".join(map(str, value)).encode(), Format.TEXT
+    parts = [_ARRAY_HEAD.pack(1, 0, _BYTEA_OID, len(value), 1)]
+    for element in value:
+        parts += _LENGTH.pack(len(element)), element
+    return b"".join(parts), Format.BINARY

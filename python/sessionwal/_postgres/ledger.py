@@ -1,0 +1,206 @@
+"""A store's claims and who waits for what. No I/O: the committer brings the server's answers."""
+
+import asyncio
+import copy
+import logging
+import math
+import threading
+import time
+from queue import SimpleQueue
+from typing import Any
+
+from .. import _errors, _threads
+from .._engine import BUFFER_BYTES_MAX
+from .claim import Claim, Request, Unstored, Waiter
+from .round import SHARE_BYTES, Write
+from .rows import Row
+
+LEASE_ENDED = "its lease ran out, or was removed from the database"
+
+_BACKGROUND_SECONDS = 0.1
+
+_log = logging.getLogger("sessionwal")
+
+
+class Ledger:
+    """Every method needs `with ledger`, which locks it and afterwards settles the waiters."""
+
+    def __init__(self) -> None:
+        self.claims: dict[str, Claim] = {}
+        self.requests: dict[Request, None] = {}
+        self.due: dict[Claim, None] = {}
+        """The claims that have something to write or to release, in the order of their turns."""
+        self.due_at = math.inf
+        self.suspects: dict[Claim | Request, float] = {}
+        """What was in a round that the server refused, and when to try it in one of its own."""
+        self.signals: SimpleQueue[Claim | None] = SimpleQueue()
+        """Wakes the committer. A claim here is to be closed: a finalizer can take no lock."""
+        self.pending_bytes = self.written_bytes = self.flushes = self.syncs = 0
+        self._rooms: list[Waiter] = []
+        self._outcomes: list[tuple[Waiter, object]] = []
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *exc_info: object) -> None:
+        outcomes = self._outcomes
+        if not outcomes:
+            self._lock.release()
+            return
+        self._outcomes = []
+        self._lock.release()
+        _settle(outcomes)
+
+    def tell(self, waiter: Waiter, result: object = None) -> None:
+        self._outcomes.append((waiter, result))
+
+    def fail(self, waiter: Waiter, error: Exception) -> None:
+        self.tell(waiter, copy.copy(error))
+
+    def schedule(self, at: float = 0) -> None:
+        """Have a round start at that time, or as soon as the one under way has ended."""
+        if at < self.due_at:
+            self.due_at = at
+            self.signals.put(None)
+
+    def append(self, claim: Claim, rows: list[Row], size_bytes: int) -> None:
+        if (refusal := _refusal(claim)) is not None:
+            raise refusal
+        if not rows:
+            return
+        claim.add(rows, size_bytes)
+        self.due[claim] = None
+        self.pending_bytes += size_bytes
+        if self.pending_bytes >= SHARE_BYTES:
+            self.schedule()
+        elif self.due_at == math.inf:
+            self.schedule(time.monotonic() + _BACKGROUND_SECONDS)
+
+    def room(self, waiter: Waiter) -> None:
+        if self.pending_bytes < BUFFER_BYTES_MAX:
+            self.tell(waiter)
+            return
+        self._rooms = [other for other in self._rooms if not other.done()] + [waiter]
+        self.suspects = dict.fromkeys(self.suspects, 0)
+        self.schedule()
+
+    def flush(self, claim: Claim, waiter: Waiter) -> None:
+        self.flushes += 1
+        if (refusal := _refusal(claim)) is not None:
+            self.tell(waiter, refusal)
+        elif claim.exists and not claim.batches:
+            self.tell(waiter)
+        else:
+            claim.touched = True
+            claim.flushes.append((claim.length, waiter))
+            self._hurry(claim)
+
+    def close(self, claim: Claim, waiter: Waiter | None) -> None:
+        is_first, claim.close_called = not claim.close_called, True
+        has_failed = not is_first and claim.failure is not None and not claim.closes
+        if waiter is not None:
+            claim.closes.append((waiter, is_first))
+        claim.leaving = True
+        if claim.ended or has_failed:
+            self._answer_closes(claim)
+        elif is_first:
+            self._hurry(claim)
+
+    def unstored(self, session_id: str) -> Unstored | None:
+        claim = self.claims.get(session_id)
+        return claim.unstored() if claim is not None and claim.is_ahead() else None
+
+    def answer(self, request: Request, result: object) -> None:
+        del self.requests[request]
+        self.suspects.pop(request, None)
+        self.tell(request.waiter, result)
+
+    def stored(self, write: Write) -> None:
+        claim = write.claim
+        if claim.failure is not None:
+            return
+        freed = claim.advance(write.batch_count, write.staged_rows)
+        self.written_bytes += freed
+        self._free(freed)
+        while claim.flushes and claim.flushes[0][0] <= claim.stored_length:
+            self.tell(claim.flushes.popleft()[1])
+        self.suspects.pop(claim, None)
+        del self.due[claim]
+        if claim.batches or claim.leaving:
+            self.due[claim] = None
+
+    def released(self, claim: Claim) -> None:
+        claim.ended = True
+        del self.claims[claim.id]
+        self.due.pop(claim, None)
+        self.suspects.pop(claim, None)
+        self._answer_closes(claim)
+        if self.requests:
+            self.schedule()  # One of them may have waited for this.
+
+    def give_up(self, claim: Claim, error: Exception) -> None:
+        """Drop a claim's batches, and have it released."""
+        if claim.has_unwritten and not (claim.flushes or claim.closes):
+            _log.error("session %r: unflushed events may not be stored: %s", claim.id, error)
+        self._free(claim.give_up(error))
+        self._fail_flushes(claim, error)
+        self.due[claim] = None
+
+    def write_failed(self, claim: Claim, error: Exception) -> None:
+        """Tell those who wait for a claim. Its batches stay queued, unless it is closing."""
+        if claim.leaving:
+            self.give_up(claim, error)
+        else:
+            self._fail_flushes(claim, error)
+
+    def release_failed(self, claim: Claim, error: Exception) -> None:
+        self.give_up(claim, error)
+        self._answer_closes(claim)
+        for request in [request for request in self.requests if request.id == claim.id]:
+            self.answer(request, copy.copy(error))
+
+    def fail_rooms(self, error: Exception) -> None:
+        for waiter in self._rooms:
+            self.fail(waiter, error)
+        self._rooms.clear()
+
+    def _hurry(self, claim: Claim) -> None:
+        self.due[claim] = None
+        if claim in self.suspects:
+            self.suspects[claim] = 0
+        self.schedule()
+
+    def _free(self, size_bytes: int) -> None:
+        self.pending_bytes -= size_bytes
+        while self._rooms and self.pending_bytes < BUFFER_BYTES_MAX:
+            self.tell(self._rooms.pop(0))
+
+    def _fail_flushes(self, claim: Claim, error: Exception) -> None:
+        while claim.flushes:
+            self.fail(claim.flushes.popleft()[1], error)
+
+    def _answer_closes(self, claim: Claim) -> None:
+        for waiter, is_first in claim.closes:
+            self.tell(waiter, copy.copy(claim.failure) if is_first else None)
+        claim.closes.clear()
+
+
+def _refusal(claim: Claim) -> Exception | None:
+    if claim.leaving:
+        return copy.copy(claim.failure) or _errors.store_closed(claim.id)
+    if not claim.lease.is_running():
+        return _errors.ownership_lost(claim.id, LEASE_ENDED)
+    return None
+
+
+def _settle(outcomes: list[tuple[Waiter, Any]]) -> None:
+    of_tasks = []
+    for waiter, result in outcomes:
+        if isinstance(waiter, asyncio.Future):
+            of_tasks.append((waiter, result))
+        elif isinstance(result, BaseException):
+            waiter.set_exception(result)
+        else:
+            waiter.set_result(result)
+    _threads.settle(of_tasks)

@@ -1,0 +1,292 @@
+-- Every change is one CALL, which commits before it answers. The server therefore never holds a
+-- lock while it waits for a worker, and nothing depends on the state of a connection.
+--
+-- Plans are cached, often while the tables are still small. The functions' settings keep them to
+-- index look-ups, however large the tables become.
+
+-- Starts a transaction that is durable when it commits, whatever the defaults are.
+CREATE PROCEDURE sessionwal_begin() LANGUAGE plpgsql AS $$
+BEGIN
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    IF current_setting('synchronous_commit') NOT IN ('on', 'remote_apply') THEN
+        SET LOCAL synchronous_commit = on;
+    END IF;
+END $$;
+
+-- Ends the leases that have run out. One that is locked is in the middle of a write.
+CREATE FUNCTION sessionwal_expire() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    dead bigint;
+    unfinished bigint;
+BEGIN
+    FOR dead IN
+        SELECT lease FROM sessionwal_leases WHERE expires_at <= clock_timestamp()
+        FOR UPDATE SKIP LOCKED
+    LOOP
+        DELETE FROM sessionwal_leases WHERE lease = dead;
+        FOR unfinished IN DELETE FROM sessionwal_claims WHERE lease = dead RETURNING token LOOP
+            PERFORM sessionwal_erase(unfinished);
+        END LOOP;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION sessionwal_erase(erased bigint) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+BEGIN
+    DELETE FROM sessionwal_events WHERE log = erased;
+END $$;
+
+-- `musts` says whether each session must exist (1), must not (-1), or may (0). A key that is
+-- neither granted nor refused has failed that test.
+CREATE FUNCTION sessionwal_claim(
+    owner bigint, keys bytea[], tokens bigint[], musts bigint[],
+    OUT granted bytea[], OUT refused bytea[]
+) LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    wanted record;
+BEGIN
+    -- In one order, and before any claim is released, so that two rounds cannot deadlock.
+    FOR wanted IN SELECT * FROM unnest(keys, tokens, musts) w (key, token, must) ORDER BY key LOOP
+        INSERT INTO sessionwal_claims VALUES (wanted.key, owner, wanted.token)
+        ON CONFLICT DO NOTHING;
+        IF NOT FOUND THEN
+            refused := refused || wanted.key;
+        ELSIF wanted.must = 0
+            OR (wanted.must > 0) = EXISTS (SELECT FROM sessionwal_sessions WHERE key = wanted.key)
+        THEN
+            granted := granted || wanted.key;
+        ELSE
+            DELETE FROM sessionwal_claims WHERE key = wanted.key;
+        END IF;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION sessionwal_create(
+    keys bytea[], tokens bigint[], ids bytea[], headers bytea[], checksums bigint[],
+    inheriteds bigint[], identities bigint[], sizes bigint[], times bigint[]
+) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    INSERT INTO sessionwal_sessions
+    SELECT n.key, id, header, checksum, inherited, identity, 0, 0, size, updated
+    FROM unnest(keys, tokens, ids, headers, checksums, inheriteds, identities, sizes, times)
+        n (key, token, id, header, checksum, inherited, identity, size, updated)
+    WHERE n.token = (SELECT c.token FROM sessionwal_claims c WHERE c.key = n.key)
+    ON CONFLICT DO NOTHING;
+END $$;
+
+-- Moves each session from length `bases` to `lengths`, if its claim still has the fencing token
+-- and it stands where its writer left it. Gives the keys of the others, which get no rows.
+CREATE FUNCTION sessionwal_write(
+    keys bytea[], tokens bigint[], identities bigint[], bases bigint[],
+    lengths bigint[], digests bigint[], sizes bigint[], times bigint[],
+    logs bigint[], seqs bigint[], counts bigint[], previouses bigint[], row_digests bigint[],
+    datas bytea[], staged_tokens bigint[]
+) RETURNS bytea[] LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+DECLARE
+    written bytea[];
+    refused bytea[] := '{}';
+    refused_logs bigint[] := '{}';
+    staged bigint;
+    i integer;
+BEGIN
+    WITH moved AS (
+        UPDATE sessionwal_sessions s
+        SET length = w.length, digest = w.digest, size_bytes = w.size, updated_us = w.updated
+        FROM unnest(keys, tokens, identities, bases, lengths, digests, sizes, times)
+            w (key, token, identity, base, length, digest, size, updated)
+        WHERE s.key = w.key AND s.identity = w.identity AND s.length = w.base
+            AND w.token = (SELECT c.token FROM sessionwal_claims c WHERE c.key = w.key)
+        RETURNING s.key
+    ) SELECT coalesce(array_agg(key), '{}') INTO written FROM moved;
+
+    IF cardinality(written) < cardinality(keys) THEN
+        SELECT array_agg(key), array_agg(token) || array_agg(identity) INTO refused, refused_logs
+        FROM unnest(keys, tokens, identities) w (key, token, identity) WHERE key <> ALL (written);
+    END IF;
+
+    INSERT INTO sessionwal_events
+    SELECT * FROM (
+        SELECT unnest(logs) AS log, unnest(seqs), unnest(counts), unnest(previouses),
+            unnest(row_digests), unnest(datas)
+    ) r WHERE log <> ALL (refused_logs);
+
+    FOREACH staged IN ARRAY staged_tokens LOOP
+        i := array_position(tokens, staged);
+        UPDATE sessionwal_events SET log = identities[i]
+        WHERE log = staged AND seq >= bases[i] AND staged <> ALL (refused_logs);
+    END LOOP;
+    RETURN refused;
+END $$;
+
+CREATE FUNCTION sessionwal_release(keys bytea[], tokens bigint[]) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    DELETE FROM sessionwal_claims WHERE key = ANY (keys) AND token = ANY (tokens);
+    DELETE FROM sessionwal_events WHERE log = ANY (tokens);
+END $$;
+
+-- The sessions with these keys, in their order, with a null header for each that is absent.
+CREATE FUNCTION sessionwal_describe(keys bytea[], OUT headers bytea[], OUT numbers bigint[])
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    SELECT array_agg(header ORDER BY place), array_agg(
+        ARRAY[checksum, inherited, identity, length, digest, size_bytes, updated_us] ORDER BY place
+    ) INTO headers, numbers
+    FROM unnest(keys) WITH ORDINALITY w (key, place)
+    LEFT JOIN LATERAL (SELECT * FROM sessionwal_sessions WHERE key = w.key LIMIT 1) s ON true;
+END $$;
+
+-- One group commit, which also renews the lease. It takes effect only if `known` is the last round
+-- that did, so of all the attempts that follow one answer, at most one ever does. The answer is
+-- about whichever round that was. `applied` is null if the lease has ended.
+CREATE PROCEDURE sessionwal_round(
+    owner bigint, seconds float8, known bigint, attempt bigint,
+    claim_keys bytea[], claim_tokens bigint[], claim_musts bigint[],
+    new_keys bytea[], new_tokens bigint[], new_ids bytea[], new_headers bytea[],
+    new_checksums bigint[], new_inheriteds bigint[], new_identities bigint[], new_sizes bigint[],
+    new_times bigint[],
+    keys bytea[], tokens bigint[], identities bigint[], bases bigint[],
+    lengths bigint[], digests bigint[], sizes bigint[], times bigint[],
+    logs bigint[], seqs bigint[], counts bigint[], previouses bigint[], row_digests bigint[],
+    datas bytea[], staged_tokens bigint[],
+    release_keys bytea[], release_tokens bigint[],
+    INOUT applied bigint = NULL, INOUT granted bytea[] = NULL, INOUT refused bytea[] = NULL,
+    INOUT headers bytea[] = NULL, INOUT numbers bigint[] = NULL
+) LANGUAGE plpgsql AS $$
+BEGIN
+    IF cardinality(claim_keys) > 0 THEN
+        CALL sessionwal_begin();
+        PERFORM sessionwal_expire();
+    END IF;
+
+    CALL sessionwal_begin();
+    IF known = 0 THEN
+        INSERT INTO sessionwal_leases VALUES (owner, 'infinity') ON CONFLICT DO NOTHING;
+    END IF;
+    -- This lock keeps the lease, and so its claims, from being ended before the commit.
+    SELECT l.applied, l.granted, l.refused INTO applied, granted, refused
+    FROM sessionwal_leases l WHERE lease = owner AND expires_at > clock_timestamp()
+    FOR NO KEY UPDATE;
+
+    IF applied = known THEN
+        applied := attempt;
+        granted := NULL;
+        refused := NULL;
+        IF cardinality(claim_keys) > 0 THEN
+            SELECT * INTO granted, refused
+            FROM sessionwal_claim(owner, claim_keys, claim_tokens, claim_musts);
+        END IF;
+        IF cardinality(new_keys) > 0 THEN
+            PERFORM sessionwal_create(
+                new_keys, new_tokens, new_ids, new_headers, new_checksums, new_inheriteds,
+                new_identities, new_sizes, new_times
+            );
+        END IF;
+        IF cardinality(keys) > 0 THEN
+            refused := refused || sessionwal_write(
+                keys, tokens, identities, bases, lengths, digests, sizes, times,
+                logs, seqs, counts, previouses, row_digests, datas, staged_tokens
+            );
+        END IF;
+        IF cardinality(release_keys) > 0 THEN
+            PERFORM sessionwal_release(release_keys, release_tokens);
+        END IF;
+        granted := coalesce(granted, '{}');
+        refused := coalesce(refused, '{}');
+    END IF;
+
+    -- Also after a lost answer: this commit is what proves the earlier one durable.
+    UPDATE sessionwal_leases
+    SET expires_at = clock_timestamp() + seconds * interval '1 second',
+        applied = sessionwal_round.applied, granted = sessionwal_round.granted,
+        refused = sessionwal_round.refused
+    WHERE lease = owner AND sessionwal_round.applied IS NOT NULL;
+    IF cardinality(granted) > 0 THEN
+        SELECT * INTO headers, numbers FROM sessionwal_describe(granted);
+    END IF;
+    COMMIT;
+END $$;
+
+-- Whether a claim stands. If so it does until this transaction ends, while rounds go on beside it.
+CREATE FUNCTION sessionwal_fence(owner bigint, claimed bytea, fencing bigint) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+BEGIN
+    PERFORM FROM sessionwal_leases WHERE lease = owner AND expires_at > clock_timestamp()
+    FOR KEY SHARE;
+    IF FOUND THEN
+        PERFORM FROM sessionwal_claims WHERE key = claimed AND token = fencing FOR UPDATE;
+    END IF;
+    RETURN FOUND;
+END $$;
+
+-- Adds rows for `sessionwal_swap`. Repeating it changes nothing.
+CREATE PROCEDURE sessionwal_stage(
+    owner bigint, claimed bytea, fencing bigint,
+    seqs bigint[], counts bigint[], previouses bigint[], digests bigint[], datas bytea[],
+    INOUT owned boolean = NULL
+) LANGUAGE plpgsql AS $$
+BEGIN
+    CALL sessionwal_begin();
+    owned := sessionwal_fence(owner, claimed, fencing);
+    INSERT INTO sessionwal_events
+    SELECT fencing, * FROM unnest(seqs, counts, previouses, digests, datas) WHERE owned
+    ON CONFLICT DO NOTHING;
+    COMMIT;
+END $$;
+
+-- Erases a session and, unless `new_id` is null, puts one with the staged rows in its place.
+-- Repeating it changes nothing.
+CREATE PROCEDURE sessionwal_swap(
+    owner bigint, claimed bytea, fencing bigint,
+    new_id bytea = NULL, new_header bytea = NULL, new_checksum bigint = NULL,
+    new_inherited bigint = NULL, new_identity bigint = NULL, new_length bigint = NULL,
+    new_digest bigint = NULL, new_size bigint = NULL, new_time bigint = NULL,
+    INOUT owned boolean = NULL
+) LANGUAGE plpgsql AS $$
+DECLARE
+    erased bigint;
+BEGIN
+    CALL sessionwal_begin();
+    SET LOCAL enable_seqscan = off;
+    owned := sessionwal_fence(owner, claimed, fencing);
+    IF owned THEN
+        DELETE FROM sessionwal_sessions
+        WHERE key = claimed AND identity IS DISTINCT FROM new_identity RETURNING identity INTO erased;
+        PERFORM sessionwal_erase(erased);
+    END IF;
+    IF owned AND new_id IS NOT NULL THEN
+        INSERT INTO sessionwal_sessions VALUES (
+            claimed, new_id, new_header, new_checksum, new_inherited, new_identity, new_length,
+            new_digest, new_size, new_time
+        ) ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            UPDATE sessionwal_events SET log = new_identity WHERE log = fencing;
+        END IF;
+    END IF;
+    -- Makes this a write even when it is a repeat, so that its commit waits for the first one's.
+    UPDATE sessionwal_claims SET token = token WHERE key = claimed AND owned;
+    COMMIT;
+END $$;
+
+-- The rows from the one that has event `start`, until `stop` or until they have `bytes_max`.
+CREATE FUNCTION sessionwal_read(wanted bigint, start bigint, stop bigint, bytes_max bigint)
+RETURNS SETOF sessionwal_events LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET enable_sort = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    next sessionwal_events;
+BEGIN
+    SELECT seq INTO start FROM sessionwal_events WHERE log = wanted AND seq <= start
+    ORDER BY seq DESC LIMIT 1;
+    FOR next IN
+        SELECT * FROM sessionwal_events WHERE log = wanted AND seq >= start AND seq < stop
+        ORDER BY seq
+    LOOP
+        RETURN NEXT next;
+        bytes_max := bytes_max - octet_length(next.data);
+        EXIT WHEN bytes_max <= 0;
+    END LOOP;
+END $$;

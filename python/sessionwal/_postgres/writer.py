@@ -1,0 +1,58 @@
+"""The engine's `Writer`: a claim, as its owner holds it."""
+
+import asyncio
+from collections.abc import Callable
+
+from .._engine import BUFFER_BYTES_MAX, Info
+from .._threads import new_future
+from .claim import Claim, Waiter
+from .ledger import Ledger
+from .rows import split
+
+
+class Writer:
+    """The engine keeps no reference to one, so one that reaches no waiter is released."""
+
+    discarded_bytes = 0
+
+    def __init__(self, ledger: Ledger, claim: Claim) -> None:
+        self._ledger = ledger
+        self.claim = claim
+
+    @property
+    def info(self) -> Info:
+        return self.claim.opened
+
+    def append(self, events: bytes, count: int, force: bool) -> bool:
+        ledger, claim = self._ledger, self.claim
+        fits = force or ledger.pending_bytes < BUFFER_BYTES_MAX
+        # Outside the lock, as a batch may be large. The facade orders one writer's appends.
+        rows = split(events, count, claim.length, claim.digest) if fits else []
+        with ledger:
+            ledger.append(claim, rows, len(events))
+        return fits
+
+    def room(self) -> asyncio.Future[None]:
+        waiter = new_future()
+        with self._ledger:
+            self._ledger.room(waiter)
+        return waiter
+
+    def flush(self) -> asyncio.Future[None]:
+        return self._wait_for(self._ledger.flush)
+
+    def close(self) -> asyncio.Future[None]:
+        return self._wait_for(self._ledger.close)
+
+    def release(self) -> None:
+        if not self.claim.close_called:
+            self._ledger.signals.put(self.claim)
+
+    def __del__(self) -> None:
+        self.release()
+
+    def _wait_for(self, action: Callable[[Claim, Waiter], None]) -> asyncio.Future[None]:
+        waiter = new_future()
+        with self._ledger:
+            action(self.claim, waiter)
+        return waiter

@@ -1,0 +1,44 @@
+import contextlib
+from functools import partial
+
+import pytest
+
+from sessionwal import SessionPersistence
+from tests.postgres.proxy import Proxy
+from tests.support.postgres_server import execute
+
+
+@pytest.fixture
+def sql(postgres_url):
+    """Runs a statement in the test's schema, and gives its rows."""
+    return partial(execute, postgres_url)
+
+
+@pytest.fixture
+def proxy(postgres_server):
+    with Proxy(postgres_server.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+async def connect(postgres_server, postgres_url, proxy):
+    """Makes stores on the test's schema, and closes them. `far` ones go through the proxy."""
+    stores = []
+
+    def connect(*, far=False, **seconds):
+        url = postgres_url + "".join(f"&sessionwal_{k}={v}" for k, v in seconds.items())
+        if far:
+            url = url.replace(f":{postgres_server.port}/", f":{proxy.port}/")
+        stores.append(SessionPersistence(url))
+        return stores[-1]
+
+    yield connect
+    proxy.silent = proxy.refusing = False
+    for store in stores:
+        with contextlib.suppress(ExceptionGroup):  # From handles that a test has made fail.
+            await store.close()
+
+
+@pytest.fixture
+def store(connect):
+    return connect()

@@ -1,0 +1,98 @@
+import logging
+import subprocess
+import sys
+import traceback
+
+import pytest
+
+from sessionwal import SessionPersistence, new_header
+from tests.postgres.helpers import make
+
+
+def everything_in(error):
+    """All that can be printed from an error, its hidden context included."""
+    parts = traceback.format_exception(error)
+    while error is not None:
+        parts.append(repr((error, error.args, vars(error))))
+        error = error.__cause__ or error.__context__
+    return "".join(parts)
+
+
+@pytest.mark.usefixtures("postgres_server")
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "me:hush@word@127.0.0.1/db",
+        "me:hush/word@127.0.0.1/db",
+        "me:12/hushword@127.0.0.1/db",
+        "me:hush%word@127.0.0.1/db",
+        "me:hush%00word@127.0.0.1/db",
+        "me:hush%ffword@127.0.0.1/db",
+        "me:hush\0word@127.0.0.1/db",
+        "me:hush\udc80word@127.0.0.1/db",
+        "me:hushword/db",
+        "me:hushword@[::1/db",
+        "me:hushword@127.0.0.1:x/db",
+        "me:hushword@127.0.0.1/db?nonsense=1",
+        "me:hushword@127.0.0.1/db?sessionwal_lease=0",
+        "me:hushword@127.0.0.1/db?sessionwal_timeout=nan",
+        "127.0.0.1/db?sessionwal_lease=3?password=hushword",
+        "127.0.0.1/db?sslmode=require?password=hushword",
+        "127.0.0.1/db&password=hushword",
+        "127.0.0.1?password=hush@word",
+        "127.0.0.1/db?password=hush&word",
+    ],
+)
+def test_a_malformed_url_is_refused_without_being_quoted(rest):
+    with pytest.raises(ValueError, match="URL") as failure:
+        SessionPersistence("postgresql://" + rest)
+    text = everything_in(failure.value).replace("password", "")
+    assert "hush" not in text
+    assert "word" not in text
+
+
+@pytest.mark.parametrize("form", ["{user}:{secret}@{place}", "{user}@{place}?password={secret}"])
+@pytest.mark.parametrize("fault", ["password authentication failed", "closed the connection"])
+async def test_a_failure_to_connect_names_the_server_and_not_the_password(
+    postgres_server, proxy, caplog, form, fault
+):
+    caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.DEBUG, "psycopg")
+    proxy.refusing = "closed" in fault
+    secret, place = "hush" + "word", f"127.0.0.1:{proxy.port}/postgres"
+    url = "postgresql://" + form.format(user=postgres_server.user, secret=secret, place=place)
+    async with SessionPersistence(url) as store:
+        for call in store.list(), store.create(new_header()), store.delete("s"):
+            with pytest.raises(ConnectionError, match=f"cannot reach .*{place}") as failure:
+                await call
+            assert proxy.refusing or fault in str(failure.value)
+            assert secret not in everything_in(failure.value)
+        settings = store._lifetime.engine._database.settings
+        assert secret not in repr((store, store.stats(), settings)) + caplog.text
+
+
+async def test_urls_as_people_write_them(postgres_server, postgres_url, sql):
+    [(role,)] = sql("SELECT current_schema()")
+    sql(f"CREATE ROLE {role} LOGIN SUPERUSER PASSWORD 'a@/?b:#'")
+    account = f"{postgres_server.user}:{postgres_server.password}"
+    urls = [
+        postgres_url.replace("postgresql://", "postgres://"),
+        postgres_url.replace("postgresql://", "PostgreSQL://"),
+        postgres_url + "\r\n",
+        postgres_url + "&",
+        postgres_url.replace(account, f"{role}:a%40%2F?b:#"),
+        postgres_url.replace("?", "?sessionwal_lease=5&"),
+    ]
+    for number, url in enumerate(urls, 1):
+        async with SessionPersistence(url) as store:
+            await make(store, f"s{number}")
+            assert len(await store.list()) == number
+
+
+def test_without_psycopg_the_error_names_the_extra():
+    program = (
+        "import sys, sessionwal; sys.modules['psycopg'] = None; "
+        "sessionwal.SessionPersistence('postgresql://127.0.0.1/db')"
+    )
+    child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "[postgres]" in child.stderr.splitlines()[-1]
