@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.backends import FILE_BACKENDS, NATIVE_BACKENDS, options_for
 
+pytest_plugins = ["tests.support.postgres"]
+
 
 @pytest.fixture(params=FILE_BACKENDS)
 def options(request):

@@ -9,7 +9,7 @@ its first operation.
 """
 
 from asyncio import Future
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from ._errors import SessionPersistenceError
@@ -53,7 +53,7 @@ class NewSession(NamedTuple):
 class Codec(Protocol):
     """Plain values to and from MessagePack. `_values` makes other values plain, or refuses them."""
 
-    def encode(self, values: Sequence[Any], value_bytes_max: int, bytes_max: int) -> bytes | None:
+    def encode(self, values: list[Any], value_bytes_max: int, bytes_max: int) -> bytes | None:
         """Encode `values` end to end.
 
         Gives `None` if one is not plain, is nested too deep, or passes a limit. Plain means exactly

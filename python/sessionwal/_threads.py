@@ -64,9 +64,7 @@ class Workers:
                 future.set_exception(_errors.store_closed())
                 return future
             if self._unfinished >= len(self._threads) < self._threads_max:
-                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                thread.start()
-                self._threads.append(thread)
+                self._add_thread()
             self._unfinished += 1
             self._jobs.put((future, work))
         return future
@@ -79,6 +77,17 @@ class Workers:
             self._jobs.put(None)
         for thread in self._threads:
             thread.join()
+
+    def _add_thread(self) -> None:
+        thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            # An exiting interpreter starts no more threads, but those that run can do the job.
+            if not self._threads:
+                raise
+        else:
+            self._threads.append(thread)
 
     def _serve(self) -> None:
         while (job := self._jobs.get()) is not None:

@@ -19,7 +19,7 @@ _PATH_KEY_CHARS_MAX = 64
 _PATH_STEPS_MAX = 24
 
 
-def encode_events(codec: Codec, events: Sequence[Any]) -> bytes:
+def encode_events(codec: Codec, events: list[Any]) -> bytes:
     """Encode a batch, or raise `TypeError` or `ValueError` with the path of the fault."""
     data = codec.encode(events, EVENT_BYTES_MAX, BATCH_BYTES_MAX)
     if data is not None:

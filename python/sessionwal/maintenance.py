@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import cast
 
 from . import _checks
 from ._native import NativeEngine
@@ -83,15 +82,16 @@ async def inspect(
     """Check every frame of a session, in order and in bounded memory. Changes nothing."""
     engine = _engine(store)
     if isinstance(session, SessionFolder):
-        survey = await engine.survey(None, session.name)
+        survey = await engine.survey_folder(session.name, session.id)
     else:
-        survey = await engine.survey(_checks.session_id(session), None)
+        survey = await engine.survey(_checks.session_id(session))
     while (found := await survey.next()) is not None:
         match found:
             case ("head", header, inherited):
-                yield Head(cast(SessionHeader, header), inherited)
+                yield Head(engine.codec.decode(header), inherited)
             case ("events", events):
-                yield Intact(events)
+                for piece in events.decode():
+                    yield Intact(piece)
             case ("damage", *place):
                 yield Damage(*place)
             case ("torn", *place):

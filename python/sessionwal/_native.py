@@ -1,0 +1,86 @@
+"""The native engine: the compiled core, and its tie to each event loop."""
+
+import asyncio
+import logging
+import os
+import warnings
+import weakref
+from typing import Any, Self
+
+from . import _core
+from ._engine import Info
+from ._errors import SessionPersistenceError
+from ._types import StoreStats
+
+if _core.DEBUG_BUILD:
+    warnings.warn("sessionwal was built without --release, and is slow", RuntimeWarning, 2)
+
+_ports: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, weakref.ref[_core.Port]]
+_ports = weakref.WeakKeyDictionary()
+"""Each loop owns its port, through `add_reader`, so that closing the loop closes the port."""
+
+os.register_at_fork(after_in_child=_ports.clear)
+
+
+def new_waiter() -> tuple[_core.Port, asyncio.Future[Any]]:
+    """The core calls this for each operation."""
+    loop = asyncio.get_running_loop()
+    known = _ports.get(loop)
+    port = None if known is None else known()
+    if port is None:
+        port = _core.Port()
+        loop.add_reader(port.fileno(), port.drain)
+        _ports[loop] = weakref.ref(port)
+    return port, asyncio.Future(loop=loop)
+
+
+def warn_of_relayed_filesystem() -> None:
+    """The core calls this once for a store on FUSE or 9p."""
+    logging.getLogger("sessionwal").warning(
+        "the store is on FUSE or 9p, where syncs and locks are only as good as what serves them"
+    )
+
+
+class NativeCodec:
+    encode = staticmethod(_core.encode)
+    decode = staticmethod(_core.decode)
+    decode_events = staticmethod(_core.decode_events)
+    digest = staticmethod(_core.digest)
+    skip = staticmethod(_core.skip)
+
+
+class NativeEngine(_core.Engine):
+    codec = NativeCodec()
+    _io: str
+
+    def __new__(cls, root: str, io: str) -> Self:
+        if io != "pwrite":
+            try:
+                _core.probe_uring()
+            except OSError as error:
+                if io == "uring":
+                    raise OSError(
+                        error.errno,
+                        f"io_uring is missing or blocked here, as in Docker ({error.strerror}); "
+                        'use io="auto"',
+                    ) from None
+                io = "pwrite"
+        engine = super().__new__(cls, root, io != "pwrite")
+        engine._io = "pwrite" if io == "pwrite" else "uring"
+        return engine
+
+    def scan(
+        self, prefix: str, limit: int | None, after: tuple[int, str] | None
+    ) -> asyncio.Future[tuple[list[Info], list[SessionPersistenceError | OSError]]]:
+        return self.sessions(prefix)
+
+    def stats(self) -> StoreStats:
+        flushes, syncs, pending_bytes, written_bytes = self.counters()
+        return StoreStats(
+            backend="native",
+            io=self._io,
+            flushes=flushes,
+            syncs=syncs,
+            pending_bytes=pending_bytes,
+            written_bytes=written_bytes,
+        )

@@ -1,0 +1,109 @@
+//! The facade's classes and exceptions, made from the core's values.
+
+use std::io;
+
+use pyo3::exceptions::PyOSError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyString, PyTuple, PyType};
+use sessionwal_core::{Error, Info, Position};
+
+use crate::cpython;
+
+pub type Object = Py<PyAny>;
+
+pub fn binary_type(py: Python<'_>) -> PyResult<&Bound<'_, PyType>> {
+    static BINARY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    BINARY.import(py, "sessionwal._types", "Binary")
+}
+
+/// Makes a named tuple without running its Python constructor.
+fn named_tuple<'py>(
+    py: Python<'py>,
+    (class, name): (&PyOnceLock<Py<PyType>>, &str),
+    fields: impl IntoPyObject<'py, Target = PyTuple>,
+) -> PyResult<Bound<'py, PyAny>> {
+    static NEW: PyOnceLock<Object> = PyOnceLock::new();
+    let new =
+        NEW.get_or_try_init(py, || py.get_type::<PyTuple>().getattr("__new__").map(Bound::unbind))?;
+    new.bind(py).call1((class.import(py, "sessionwal._engine", name)?, fields))
+}
+
+pub fn position(
+    py: Python<'_>,
+    Position { identity, count, digest }: Position,
+) -> PyResult<Bound<'_, PyAny>> {
+    static POSITION: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    named_tuple(py, (&POSITION, "Position"), (identity, count, digest))
+}
+
+pub fn info<'py>(py: Python<'py>, info: &Info) -> PyResult<Bound<'py, PyAny>> {
+    static INFO: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    let (head, position) = (&info.head, position(py, info.position())?);
+    let fields = (
+        cpython::text(py, &head.id)?,
+        &head.header[..],
+        head.inherited,
+        position,
+        info.size_bytes,
+        info.state.time_us,
+    );
+    named_tuple(py, (&INFO, "Info"), fields)
+}
+
+/// The running loop's port, and a new future on that loop.
+pub fn new_waiter(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    static NEW_WAITER: PyOnceLock<Object> = PyOnceLock::new();
+    NEW_WAITER.import(py, "sessionwal._native", "new_waiter")?.call0()
+}
+
+fn errors(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    py.import("sessionwal._errors")
+}
+
+pub fn forked(py: Python<'_>) -> PyErr {
+    let exception = errors(py).and_then(|errors| errors.call_method1("forked", (py.None(),)));
+    exception.map_or_else(|failure| failure, PyErr::from_value)
+}
+
+pub fn exception(py: Python<'_>, error: Error, session_id: Option<&Py<PyString>>) -> PyErr {
+    build_exception(py, error, session_id).map_or_else(|failure| failure, PyErr::from_value)
+}
+
+fn build_exception<'py>(
+    py: Python<'py>,
+    error: Error,
+    id: Option<&Py<PyString>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let errors = errors(py)?;
+    match error {
+        Error::NotFound => errors.call_method1("not_found", (id,)),
+        Error::AlreadyExists => errors.call_method1("already_exists", (id,)),
+        Error::AlreadyOwned => errors.call_method1("already_owned", (id,)),
+        Error::Diverged => errors.call_method1("diverged", (id,)),
+        Error::Closed => errors.call_method1("store_closed", (id,)),
+        Error::OwnershipLost(reason) => errors.call_method1("ownership_lost", (id, reason)),
+        Error::NewerFormat(path, version) => {
+            errors.call_method1("newer_format", (path.as_os_str(), version))
+        }
+        Error::ForeignFormat(path) => errors.call_method1("foreign_format", (path.as_os_str(),)),
+        Error::Corrupt(damage) => {
+            let place = PyDict::new(py);
+            place.set_item("path", damage.path.as_os_str())?;
+            place.set_item("offset", damage.offset)?;
+            place.set_item("seq", damage.seq)?;
+            let stored_id = damage.session_id.and_then(|id| cpython::text(py, &id).ok());
+            let id = id.map(|id| id.bind(py).clone().into_any()).or(stored_id);
+            errors.call_method("corrupt", (id, damage.reason), Some(&place))
+        }
+        Error::Io { errno, action, path } => {
+            let cause = io::Error::from_raw_os_error(errno).to_string();
+            let cause = cause.split(" (os error").next().unwrap_or_default();
+            py.get_type::<PyOSError>().call1((
+                errno,
+                format!("{cause}; could not {action}"),
+                path.as_os_str(),
+            ))
+        }
+    }
+}

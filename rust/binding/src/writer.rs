@@ -1,0 +1,70 @@
+//! The `Writer` of `_engine.py`.
+
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+use sessionwal_core::Done;
+
+use crate::objects::{self, Object};
+use crate::port::{Local, Ticket};
+
+#[pyclass(frozen, module = "sessionwal._core")]
+pub struct Writer {
+    writer: Local<sessionwal_core::Writer>,
+    session_id: Py<PyString>,
+    #[pyo3(get)]
+    info: Object,
+    #[pyo3(get)]
+    discarded_bytes: u64,
+}
+
+impl Writer {
+    pub fn wrap(py: Python<'_>, writer: sessionwal_core::Writer) -> PyResult<Object> {
+        if writer.relayed_filesystem {
+            py.import("sessionwal._native")?.call_method0("warn_of_relayed_filesystem")?;
+        }
+        let info = objects::info(py, &writer.info)?;
+        let session_id = info.get_item(0)?.cast_into()?.unbind();
+        let discarded_bytes = writer.discarded_bytes;
+        let writer =
+            Self { writer: Local::new(writer), session_id, info: info.unbind(), discarded_bytes };
+        Ok(Py::new(py, writer)?.into_any())
+    }
+
+    fn writer(&self, py: Python<'_>) -> PyResult<&sessionwal_core::Writer> {
+        self.writer.get().ok_or_else(|| objects::forked(py))
+    }
+
+    fn start(
+        &self,
+        py: Python<'_>,
+        operation: fn(&sessionwal_core::Writer, Done<()>),
+    ) -> PyResult<Object> {
+        let (ticket, future) = Ticket::new(py, Some(&self.session_id))?;
+        operation(self.writer(py)?, ticket.done(|py, ()| Ok(py.None())));
+        Ok(future)
+    }
+}
+
+#[pymethods]
+impl Writer {
+    fn append(&self, py: Python<'_>, events: &[u8], count: u64, force: bool) -> PyResult<bool> {
+        let appended = self.writer(py)?.append(events, count, force);
+        appended.map_err(|error| objects::exception(py, error, Some(&self.session_id)))
+    }
+
+    fn room(&self, py: Python<'_>) -> PyResult<Object> {
+        self.start(py, sessionwal_core::Writer::room)
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<Object> {
+        self.start(py, sessionwal_core::Writer::flush)
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<Object> {
+        self.start(py, sessionwal_core::Writer::close)
+    }
+
+    fn release(&self) {
+        self.writer.get().inspect(|writer| writer.close(Box::new(drop)));
+    }
+}

@@ -1,0 +1,52 @@
+//! Sizes and delays. Users get the defaults; the simulator shrinks them to reach every path.
+
+use std::time::Duration;
+
+use rustix::process::{Resource, getrlimit};
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    /// Appends wait while this many bytes are queued.
+    pub buffer_bytes_max: usize,
+    /// How many bytes of events a frame aims at.
+    pub frame_bytes: usize,
+    pub compact_frame_bytes: usize,
+    /// How many bytes of events one step of a read aims at.
+    pub slice_bytes: usize,
+    /// A segment rolls once it is this long.
+    pub segment_bytes: u64,
+    /// A journal is checkpointed once it is this long, or `journal_age` old.
+    pub journal_bytes: u64,
+    pub journal_age: Duration,
+    /// How far ahead a journal is filled with zeros.
+    pub journal_zeros_bytes: usize,
+    /// A lone session gets a journal after this many direct syncs within `journal_age`.
+    pub lone_syncs_max: u32,
+    /// How long an append that nobody flushes stays queued.
+    pub background_delay: Duration,
+    /// How many segments may stay open between rounds. Further sessions sync directly.
+    pub open_segments_max: usize,
+    /// How many files are synced at once.
+    pub fan_out: usize,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        // Most descriptors are left to the application, and to its other stores.
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 16);
+        Self {
+            buffer_bytes_max: 32 << 20,
+            frame_bytes: 128 << 10,
+            compact_frame_bytes: 1 << 20,
+            slice_bytes: 1 << 20,
+            segment_bytes: 16 << 20,
+            journal_bytes: 32 << 20,
+            journal_age: Duration::from_secs(2),
+            journal_zeros_bytes: 256 << 10,
+            lone_syncs_max: 16,
+            background_delay: Duration::from_millis(100),
+            open_segments_max: descriptors as usize / 4,
+            fan_out: (descriptors as usize / 16).clamp(1, 32),
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! A [`Disk`] as the core uses it: errors name their path, and syncs and writes are counted.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::{Barrier, Disk, DiskFile, Filesystem, Meta, Mode};
+use crate::error::{Error, Result, if_present};
+
+pub struct Files {
+    disk: Arc<dyn Disk>,
+    pub syncs: AtomicU64,
+    pub written_bytes: AtomicU64,
+}
+
+#[derive(Clone)]
+pub struct File {
+    inner: Arc<dyn DiskFile>,
+    path: Arc<Path>,
+}
+
+fn named<T>(result: io::Result<T>, action: &'static str, path: &Path) -> Result<T> {
+    result.map_err(|error| Error::io(action, path, &error))
+}
+
+impl Files {
+    pub fn new(disk: Arc<dyn Disk>) -> Self {
+        Self { disk, syncs: AtomicU64::new(0), written_bytes: AtomicU64::new(0) }
+    }
+
+    pub fn open(&self, path: &Path, mode: Mode) -> Result<File> {
+        Ok(File { inner: named(self.disk.open(path, mode), "open", path)?, path: path.into() })
+    }
+
+    pub fn stat(&self, path: &Path) -> Result<Option<Meta>> {
+        if_present(named(self.disk.stat(path), "examine", path))
+    }
+
+    /// The names in a folder, or none if it is missing.
+    pub fn list(&self, path: &Path) -> Result<Vec<String>> {
+        Ok(if_present(named(self.disk.list(path), "list", path))?.unwrap_or_default())
+    }
+
+    /// Makes a folder and the missing ones above it.
+    pub fn make_folders(&self, path: &Path) -> Result<()> {
+        match (self.make_folder(path), path.parent()) {
+            (Err(error), Some(parent)) if error.is_missing_file() => {
+                self.make_folders(parent)?;
+                self.make_folder(path)
+            }
+            (made, _) => made,
+        }
+    }
+
+    /// Makes a folder, unless it exists.
+    pub fn make_folder(&self, path: &Path) -> Result<()> {
+        match self.disk.make_folder(path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            made => named(made, "make", path),
+        }
+    }
+
+    pub fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        named(self.disk.rename(from, to), "rename to", to)
+    }
+
+    /// Removes a file, or a folder with all that it holds, unless it is gone already.
+    pub fn remove(&self, path: &Path) -> Result<()> {
+        let removed = match self.disk.remove_file(path) {
+            // Linux refuses to unlink a folder with EISDIR, and macOS with EPERM.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EISDIR | libc::EPERM)) => {
+                self.list(path)?.iter().try_for_each(|name| self.remove(&path.join(name)))?;
+                self.disk.remove_folder(path)
+            }
+            removed => removed,
+        };
+        if_present(named(removed, "remove", path)).map(drop)
+    }
+
+    pub fn write(&self, file: &File, bytes: &[u8], offset: u64) -> Result<()> {
+        named(file.inner.write_all_at(bytes, offset), "write", &file.path)?;
+        self.written_bytes.fetch_add(bytes.len() as u64, Relaxed);
+        Ok(())
+    }
+
+    pub fn write_and_sync(
+        &self,
+        file: &File,
+        bytes: &mut Vec<u8>,
+        offset: u64,
+        barrier: Barrier,
+    ) -> Result<()> {
+        self.syncs.fetch_add(1, Relaxed);
+        named(self.disk.write_and_sync(&file.inner, bytes, offset, barrier), "write", &file.path)?;
+        self.written_bytes.fetch_add(bytes.len() as u64, Relaxed);
+        Ok(())
+    }
+
+    /// Syncs several files at once, with one result for each.
+    pub fn sync_each(&self, files: &[File], barrier: Barrier) -> Vec<Result<()>> {
+        if files.is_empty() {
+            return Vec::new();
+        }
+        self.syncs.fetch_add(files.len() as u64, Relaxed);
+        let inner: Vec<_> = files.iter().map(|file| Arc::clone(&file.inner)).collect();
+        let results = self.disk.sync(&inner, barrier);
+        results
+            .into_iter()
+            .zip(files)
+            .map(|(result, file)| named(result, "sync", &file.path))
+            .collect()
+    }
+
+    pub fn sync(&self, file: &File, barrier: Barrier) -> Result<()> {
+        self.sync_each(std::slice::from_ref(file), barrier).into_iter().collect()
+    }
+
+    pub fn sync_folder(&self, path: &Path, barrier: Barrier) -> Result<()> {
+        self.sync(&self.open(path, Mode::Folder)?, barrier)
+    }
+
+    pub fn filesystem(&self, path: &Path) -> Result<Filesystem> {
+        named(self.disk.filesystem(path), "examine", path)
+    }
+
+    pub fn random(&self) -> Result<u64> {
+        named(self.disk.random(), "draw a random number", &PathBuf::new())
+    }
+
+    pub fn now_us(&self) -> u64 {
+        self.disk.now_us()
+    }
+}
+
+impl File {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Fills `buffer` as far as the file goes, and says how far that is.
+    pub fn read(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        let mut filled = 0;
+        while let Some(rest @ [_, ..]) = buffer.get_mut(filled..) {
+            match named(self.inner.read_at(rest, offset + filled as u64), "read", &self.path)? {
+                0 => break,
+                count => filled += count,
+            }
+        }
+        Ok(filled)
+    }
+
+    pub fn truncate(&self, len: u64) -> Result<()> {
+        named(self.inner.truncate(len), "truncate", &self.path)
+    }
+
+    pub fn meta(&self) -> Result<Meta> {
+        named(self.inner.meta(), "examine", &self.path)
+    }
+
+    pub fn try_lock(&self, byte: u64) -> Result<bool> {
+        named(self.inner.try_lock(byte), "lock", &self.path)
+    }
+
+    pub fn unlock(&self, byte: u64) -> Result<()> {
+        named(self.inner.unlock(byte), "unlock", &self.path)
+    }
+
+    pub fn is_locked(&self, byte: u64) -> Result<bool> {
+        named(self.inner.is_locked(byte), "query the lock in", &self.path)
+    }
+}

@@ -1,0 +1,175 @@
+//! The one seam between the core and the outside: every file operation, the clock and randomness.
+
+mod files;
+mod ofd;
+mod os;
+#[cfg(target_os = "linux")]
+mod uring;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::sync::Arc;
+
+pub(crate) use files::{File, Files};
+pub use ofd::fork_count;
+pub use os::{IoMode, OsDisk};
+
+pub trait Disk: Send + Sync {
+    fn open(&self, path: &Path, mode: Mode) -> io::Result<Arc<dyn DiskFile>>;
+    fn stat(&self, path: &Path) -> io::Result<Meta>;
+    /// The names in a folder, without those that are not UTF-8.
+    fn list(&self, path: &Path) -> io::Result<Vec<String>>;
+    fn make_folder(&self, path: &Path) -> io::Result<()>;
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    fn remove_file(&self, path: &Path) -> io::Result<()>;
+    fn remove_folder(&self, path: &Path) -> io::Result<()>;
+    /// Syncs files and folders, perhaps all at once. Gives one result for each, in order.
+    fn sync(&self, files: &[Arc<dyn DiskFile>], barrier: Barrier) -> Vec<io::Result<()>>;
+    fn filesystem(&self, path: &Path) -> io::Result<Filesystem>;
+    fn random(&self) -> io::Result<u64>;
+    fn now_us(&self) -> u64;
+
+    /// Writes `bytes`, perhaps in the same system call as the sync that follows. It may leave
+    /// `bytes` empty if it fails.
+    #[allow(clippy::ptr_arg)]
+    fn write_and_sync(
+        &self,
+        file: &Arc<dyn DiskFile>,
+        bytes: &mut Vec<u8>,
+        offset: u64,
+        barrier: Barrier,
+    ) -> io::Result<()> {
+        write_then_sync(self, file, bytes, offset, barrier)
+    }
+}
+
+pub trait DiskFile: Send + Sync {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize>;
+    fn truncate(&self, len: u64) -> io::Result<()>;
+    fn meta(&self) -> io::Result<Meta>;
+    /// Takes the lock on one byte. `false` if another open file has it.
+    fn try_lock(&self, byte: u64) -> io::Result<bool>;
+    fn unlock(&self, byte: u64) -> io::Result<()>;
+    /// Whether another open file has the lock on `byte`.
+    fn is_locked(&self, byte: u64) -> io::Result<bool>;
+
+    /// What the operating system needs to sync this, and whether it is a folder.
+    fn descriptor(&self) -> Option<(BorrowedFd<'_>, bool)> {
+        None
+    }
+
+    fn write_all_at(&self, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let written = self.write_at(bytes, offset)?;
+            if written == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+            bytes = bytes.get(written..).unwrap_or_default();
+            offset += written as u64;
+        }
+        Ok(())
+    }
+}
+
+fn write_then_sync(
+    disk: &(impl Disk + ?Sized),
+    file: &Arc<dyn DiskFile>,
+    bytes: &[u8],
+    offset: u64,
+    barrier: Barrier,
+) -> io::Result<()> {
+    file.write_all_at(bytes, offset)?;
+    disk.sync(std::slice::from_ref(file), barrier).into_iter().collect()
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Read,
+    Write,
+    /// A new file. Fails if the name is taken.
+    Create,
+    /// A folder, to be synced.
+    Folder,
+    /// The lock file: made if it is missing, and closed in a forked child.
+    Lock,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Meta {
+    pub inode: u64,
+    pub len: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Filesystem {
+    Local,
+    /// FUSE and 9p: syncs and locks are only as good as whatever serves them.
+    Relayed,
+    /// NFS and SMB: a lock can be lost without notice.
+    Network,
+}
+
+macro_rules! barriers {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// What a sync is for. The simulator leaves out each in turn, and must then fail.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub enum Barrier {
+            $($(#[$doc])* $name,)*
+        }
+
+        impl Barrier {
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+        }
+    };
+}
+
+barriers! {
+    /// The names of the root, its ancestors and its folders.
+    StorePath,
+    /// The format file, before it gets its name.
+    FormatFile,
+    /// The last segment of a draft, before it gets its name.
+    DraftSegment,
+    /// An earlier segment of a draft.
+    DraftFullSegment,
+    /// The names in a new session's folder.
+    DraftFolder,
+    /// The name of a new session.
+    SessionName,
+    /// The START of the next segment, before it gets its name.
+    NextSegment,
+    NextSegmentName,
+    /// A direct flush, or a close.
+    Segment,
+    Journal,
+    JournalName,
+    /// A segment, before its journal is removed.
+    Checkpoint,
+    RecoveredSegment,
+    /// The names of the segments, which a killed writer may have left unsynced.
+    RecoveredFolder,
+    /// The same for the name of the session.
+    RecoveredName,
+    /// The last segment of a replacement, before it gets its name.
+    ReplacementSegment,
+    /// The later segments of a replacement, before the first commits it.
+    ReplacementNames,
+    Replacement,
+    /// The removal of the segments that were replaced.
+    ReplacedSegments,
+    /// The rename that deletes a session, before its files go.
+    Deletion,
+    /// The zeros over a session's journal records.
+    ErasedRecords,
+    /// The removal of journals that held an erased session.
+    ErasedJournals,
+    ErasedTrash,
+    /// A killed delete's rename, before its trash goes.
+    CollectedTrash,
+    /// A session's deletion, before the journal that it needed goes.
+    CollectedName,
+    /// A session's replacement, before the journal that it needed goes.
+    CollectedFolder,
+}

@@ -1,0 +1,242 @@
+//! The real disk. Both I/O paths write segments with `pwrite`, since a ring's write could land after
+//! its process has died and lost the lock. They differ in how they sync.
+
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::time::SystemTime;
+
+use rustix::io::retry_on_intr;
+
+#[cfg(target_os = "linux")]
+use super::uring::Rings;
+use super::{Barrier, Disk, DiskFile, Filesystem, Meta, Mode, ofd};
+use crate::pool::Pool;
+
+const SYNC_THREADS_MAX: usize = 8;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum IoMode {
+    Uring,
+    Pwrite,
+}
+
+impl IoMode {
+    /// Fails, with the reason, if this machine does not allow the mode.
+    pub fn probe(self) -> io::Result<()> {
+        match self {
+            Self::Pwrite => Ok(()),
+            #[cfg(target_os = "linux")]
+            Self::Uring => Rings::probe(),
+            #[cfg(not(target_os = "linux"))]
+            Self::Uring => Err(io::Error::from_raw_os_error(libc::ENOSYS)),
+        }
+    }
+}
+
+pub struct OsDisk {
+    #[cfg(target_os = "linux")]
+    rings: Option<Rings>,
+    sync_threads: Pool,
+}
+
+impl OsDisk {
+    pub fn new(#[cfg_attr(not(target_os = "linux"), allow(unused))] mode: IoMode) -> Self {
+        Self {
+            #[cfg(target_os = "linux")]
+            rings: (mode == IoMode::Uring).then(Rings::default),
+            sync_threads: Pool::new("sessionwal-sync", SYNC_THREADS_MAX),
+        }
+    }
+
+    /// Ends the threads and closes the rings.
+    pub fn shutdown(&self) {
+        self.sync_threads.shutdown();
+        #[cfg(target_os = "linux")]
+        self.rings.iter().for_each(Rings::close);
+    }
+
+    /// Syncs the first file here and the others on the pool.
+    fn sync_on_threads(&self, files: &[Arc<dyn DiskFile>]) -> Vec<io::Result<()>> {
+        let Some((first, others)) = files.split_first() else { return Vec::new() };
+        let start = |file: &Arc<dyn DiskFile>| {
+            let (file, (sender, receiver)) = (Arc::clone(file), mpsc::sync_channel(1));
+            self.sync_threads.spawn_or_run(move || {
+                let synced = sync(&*file);
+                drop(file);
+                let _ = sender.send(synced);
+            });
+            receiver
+        };
+        let started: Vec<_> = others.iter().map(start).collect();
+        let others = started.into_iter().map(|result| result.recv().map_err(io::Error::other)?);
+        std::iter::once(sync(&**first)).chain(others).collect()
+    }
+}
+
+impl Disk for OsDisk {
+    fn open(&self, path: &Path, mode: Mode) -> io::Result<Arc<dyn DiskFile>> {
+        let mut options = OpenOptions::new();
+        options.read(true).write(!matches!(mode, Mode::Read | Mode::Folder)).mode(0o600);
+        options.create_new(mode == Mode::Create).create(mode == Mode::Lock);
+        let file = match mode {
+            Mode::Lock => ofd::open(|| options.open(path))?,
+            _ => options.open(path)?,
+        };
+        Ok(Arc::new(OsFile { file: Some(file), mode }))
+    }
+
+    fn stat(&self, path: &Path) -> io::Result<Meta> {
+        fs::metadata(path).map(meta)
+    }
+
+    fn list(&self, path: &Path) -> io::Result<Vec<String>> {
+        let name = |entry: fs::DirEntry| entry.file_name().into_string().ok();
+        fs::read_dir(path)?.filter_map(|entry| entry.map(name).transpose()).collect()
+    }
+
+    fn make_folder(&self, path: &Path) -> io::Result<()> {
+        DirBuilder::new().mode(0o700).create(path)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
+    }
+
+    fn remove_file(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn remove_folder(&self, path: &Path) -> io::Result<()> {
+        fs::remove_dir(path)
+    }
+
+    fn sync(&self, files: &[Arc<dyn DiskFile>], _: Barrier) -> Vec<io::Result<()>> {
+        #[cfg(target_os = "linux")]
+        if let Some(rings) = &self.rings
+            && let Some(all) =
+                files.iter().map(|file| file.descriptor()).collect::<Option<Vec<_>>>()
+            && let Some(results) = rings.sync(&all)
+        {
+            return results;
+        }
+        self.sync_on_threads(files)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn write_and_sync(
+        &self,
+        file: &Arc<dyn DiskFile>,
+        bytes: &mut Vec<u8>,
+        offset: u64,
+        barrier: Barrier,
+    ) -> io::Result<()> {
+        if let (Some(rings), Some((descriptor, _))) = (&self.rings, file.descriptor())
+            && rings.write_and_sync(descriptor, bytes, offset)?
+        {
+            return Ok(());
+        }
+        super::write_then_sync(self, file, bytes, offset, barrier)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn filesystem(&self, path: &Path) -> io::Result<Filesystem> {
+        // The magic numbers of NFS, SMB, SMB2 and CIFS; then of FUSE and 9p.
+        Ok(match rustix::fs::statfs(path)?.f_type as u32 {
+            0x6969 | 0x517B | 0xFE53_4D42 | 0xFF53_4D42 => Filesystem::Network,
+            0x6573_5546 | 0x0102_1997 => Filesystem::Relayed,
+            _ => Filesystem::Local,
+        })
+    }
+
+    #[cfg(target_os = "macos")]
+    fn filesystem(&self, path: &Path) -> io::Result<Filesystem> {
+        let local = rustix::fs::statfs(path)?.f_flags & libc::MNT_LOCAL as u32 != 0;
+        Ok(if local { Filesystem::Local } else { Filesystem::Network })
+    }
+
+    fn random(&self) -> io::Result<u64> {
+        getrandom::u64().map_err(|error| io::Error::other(error.to_string()))
+    }
+
+    fn now_us(&self) -> u64 {
+        SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64)
+    }
+}
+
+fn meta(metadata: fs::Metadata) -> Meta {
+    Meta { inode: metadata.ino(), len: metadata.len() }
+}
+
+#[cfg(target_os = "linux")]
+fn sync(file: &dyn DiskFile) -> io::Result<()> {
+    let (file, is_folder) = file.descriptor().ok_or(io::ErrorKind::InvalidInput)?;
+    let sync = if is_folder { rustix::fs::fsync } else { rustix::fs::fdatasync };
+    Ok(retry_on_intr(|| sync(file))?)
+}
+
+/// A plain `fsync` would leave the data in the drive's cache.
+#[cfg(target_os = "macos")]
+fn sync(file: &dyn DiskFile) -> io::Result<()> {
+    let (file, _) = file.descriptor().ok_or(io::ErrorKind::InvalidInput)?;
+    Ok(retry_on_intr(|| rustix::fs::fcntl_fullfsync(file))?)
+}
+
+struct OsFile {
+    /// `None` only while it is being dropped.
+    file: Option<fs::File>,
+    mode: Mode,
+}
+
+impl OsFile {
+    fn file(&self) -> io::Result<&fs::File> {
+        self.file.as_ref().ok_or_else(|| io::Error::from_raw_os_error(libc::EBADF))
+    }
+}
+
+impl Drop for OsFile {
+    fn drop(&mut self) {
+        if let Some(file) = self.file.take_if(|_| self.mode == Mode::Lock) {
+            ofd::close(file);
+        }
+    }
+}
+
+impl DiskFile for OsFile {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let file = self.file()?;
+        Ok(retry_on_intr(|| rustix::io::pread(file, &mut *buffer, offset))?)
+    }
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
+        let file = self.file()?;
+        Ok(retry_on_intr(|| rustix::io::pwrite(file, bytes, offset))?)
+    }
+
+    fn truncate(&self, len: u64) -> io::Result<()> {
+        self.file()?.set_len(len)
+    }
+
+    fn meta(&self) -> io::Result<Meta> {
+        self.file()?.metadata().map(meta)
+    }
+
+    fn try_lock(&self, byte: u64) -> io::Result<bool> {
+        ofd::try_lock(self.file()?, byte)
+    }
+
+    fn unlock(&self, byte: u64) -> io::Result<()> {
+        ofd::unlock(self.file()?, byte)
+    }
+
+    fn is_locked(&self, byte: u64) -> io::Result<bool> {
+        ofd::is_locked(self.file()?, byte)
+    }
+
+    fn descriptor(&self) -> Option<(BorrowedFd<'_>, bool)> {
+        Some((self.file.as_ref()?.as_fd(), self.mode == Mode::Folder))
+    }
+}

@@ -1,0 +1,76 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum Error {
+    #[error("the session does not exist")]
+    NotFound,
+    #[error("the session already exists")]
+    AlreadyExists,
+    #[error("the session already has a writer")]
+    AlreadyOwned,
+    #[error("what was read before is no longer a prefix of the log")]
+    Diverged,
+    #[error("{0}")]
+    OwnershipLost(String),
+    #[error("the store is closed")]
+    Closed,
+    #[error("{}", .0.reason)]
+    Corrupt(Box<Damage>),
+    #[error("{0:?} has the newer storage format {1}")]
+    NewerFormat(PathBuf, u64),
+    #[error("{0:?} is not the format file of a store")]
+    ForeignFormat(PathBuf),
+    #[error("could not {action} {path:?}: {}", io::Error::from_raw_os_error(*errno))]
+    Io { errno: i32, action: &'static str, path: PathBuf },
+}
+
+/// Where durable bytes are damaged.
+#[derive(Debug, Clone)]
+pub struct Damage {
+    /// The id, if the session's header could still be read and the caller may not know it.
+    pub session_id: Option<Vec<u8>>,
+    pub path: PathBuf,
+    pub offset: u64,
+    pub seq: u64,
+    pub reason: &'static str,
+}
+
+impl Error {
+    pub(crate) fn io(action: &'static str, path: &Path, error: &io::Error) -> Self {
+        Self::Io { errno: error.raw_os_error().unwrap_or(libc::EIO), action, path: path.into() }
+    }
+
+    pub(crate) fn os(action: &'static str, path: &Path, errno: i32) -> Self {
+        Self::Io { errno, action, path: path.into() }
+    }
+
+    pub(crate) fn corrupt(path: &Path, offset: u64, seq: u64, reason: &'static str) -> Self {
+        Self::Corrupt(Box::new(Damage { session_id: None, path: path.into(), offset, seq, reason }))
+    }
+
+    pub(crate) fn lost(reason: &str) -> Self {
+        Self::OwnershipLost(reason.into())
+    }
+
+    pub(crate) fn errno(&self) -> Option<i32> {
+        match self {
+            Self::Io { errno, .. } => Some(*errno),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_missing_file(&self) -> bool {
+        self.errno() == Some(libc::ENOENT)
+    }
+}
+
+/// Turns "no such file" into `None`.
+pub(crate) fn if_present<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.is_missing_file() => Ok(None),
+        other => other.map(Some),
+    }
+}

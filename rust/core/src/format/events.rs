@@ -1,0 +1,99 @@
+//! Encoded events, end to end. The core finds where each ends, and never decodes one.
+
+use rmp::Marker;
+
+use super::State;
+
+/// Whole events that fit one frame.
+#[derive(Debug)]
+pub struct Chunk {
+    pub bytes: Vec<u8>,
+    pub count: u32,
+    /// The log with these events.
+    pub after: State,
+}
+
+impl Chunk {
+    pub fn seq(&self) -> u64 {
+        self.after.count - u64::from(self.count)
+    }
+}
+
+/// Cuts the `count` events that follow `state` into chunks of at most `bytes_max`, or of one event.
+///
+/// `None` if `events` had to be cut and is not MessagePack.
+pub fn split(
+    mut events: &[u8],
+    mut count: u64,
+    mut state: State,
+    bytes_max: usize,
+) -> Option<Vec<Chunk>> {
+    let mut chunks = Vec::with_capacity(1);
+    while count > 0 {
+        let (len, taken) = match events.len() <= bytes_max {
+            true => (events.len(), count),
+            false => fitting(events, count, bytes_max)?,
+        };
+        let (bytes, rest) = events.split_at_checked(len)?;
+        state.count += taken;
+        state.digest = crc32c::crc32c_append(state.digest, bytes);
+        chunks.push(Chunk { bytes: bytes.into(), count: taken.try_into().ok()?, after: state });
+        (events, count) = (rest, count - taken);
+    }
+    Some(chunks)
+}
+
+/// The size and number of the leading events that fit `bytes_max`, and at least of the first.
+fn fitting(events: &[u8], count: u64, bytes_max: usize) -> Option<(usize, u64)> {
+    let (mut len, mut taken) = (skip(events, 1)?, 1);
+    while taken < count {
+        let next = len + skip(events.get(len..)?, 1)?;
+        if next > bytes_max {
+            break;
+        }
+        (len, taken) = (next, taken + 1);
+    }
+    Some((len, taken))
+}
+
+/// The size of the first `count` values in `bytes`, if it has that many.
+pub fn skip(bytes: &[u8], mut count: u64) -> Option<usize> {
+    let mut rest = bytes;
+    while count > 0 {
+        let marker = Marker::from_u8(*rest.split_off_first()?);
+        let mut size = |width: usize| {
+            let digits = rest.split_off(..width)?;
+            Some(digits.iter().fold(0, |size, &digit| size << 8 | u64::from(digit)))
+        };
+        let (body_bytes, items) = match marker {
+            Marker::FixPos(_) | Marker::FixNeg(_) | Marker::Null | Marker::True | Marker::False => {
+                (0, 0)
+            }
+            Marker::U8 | Marker::I8 => (1, 0),
+            Marker::U16 | Marker::I16 | Marker::FixExt1 => (2, 0),
+            Marker::FixExt2 => (3, 0),
+            Marker::U32 | Marker::I32 | Marker::F32 => (4, 0),
+            Marker::FixExt4 => (5, 0),
+            Marker::U64 | Marker::I64 | Marker::F64 => (8, 0),
+            Marker::FixExt8 => (9, 0),
+            Marker::FixExt16 => (17, 0),
+            Marker::FixStr(len) => (len.into(), 0),
+            Marker::Str8 | Marker::Bin8 => (size(1)?, 0),
+            Marker::Str16 | Marker::Bin16 => (size(2)?, 0),
+            Marker::Str32 | Marker::Bin32 => (size(4)?, 0),
+            Marker::Ext8 => (size(1)? + 1, 0),
+            Marker::Ext16 => (size(2)? + 1, 0),
+            Marker::Ext32 => (size(4)? + 1, 0),
+            Marker::FixArray(len) => (0, len.into()),
+            Marker::Array16 => (0, size(2)?),
+            Marker::Array32 => (0, size(4)?),
+            Marker::FixMap(len) => (0, 2 * u64::from(len)),
+            Marker::Map16 => (0, 2 * size(2)?),
+            Marker::Map32 => (0, 2 * size(4)?),
+            Marker::Reserved => return None,
+        };
+        rest = rest.get(usize::try_from(body_bytes).ok()?..)?;
+        count = (count - 1).checked_add(items)?;
+    }
+    Some(bytes.len() - rest.len())
+}

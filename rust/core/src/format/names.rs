@@ -1,0 +1,153 @@
+//! The names of a store's files, and the bytes that its locks stand on.
+
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+use super::frame::Place;
+
+pub const FORMAT_VERSION: u64 = 1;
+const FORMAT_PREFIX: &str = "sessionwal ";
+const SLUG_BYTES: usize = 32;
+
+/// The hash that stands for a session id.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(pub u128);
+
+impl Key {
+    pub fn of(id: &[u8]) -> Self {
+        Self(Sha256::digest(id).iter().take(16).fold(0, |key, &byte| key << 8 | u128::from(byte)))
+    }
+
+    pub fn of_folder(name: &str) -> Option<Self> {
+        let (prefix, key) = name.split_once('-')?;
+        let fits = !prefix.is_empty() && prefix == slug(prefix.as_bytes());
+        hex(key, 32).filter(|_| fits).map(Self)
+    }
+
+    pub fn lock_byte(self) -> u64 {
+        (self.0 >> 66) as u64
+    }
+}
+
+pub fn instance_lock_byte(instance: u64) -> u64 {
+    (1 << 62) + (instance >> 2)
+}
+
+/// The slug of an id starts with the slug of each of its prefixes.
+pub fn slug(id: &[u8]) -> String {
+    let letter = |byte: &u8| match byte.is_ascii_alphanumeric() {
+        true => char::from(byte.to_ascii_lowercase()),
+        false => '_',
+    };
+    id.iter().take(SLUG_BYTES).map(letter).collect()
+}
+
+pub fn format_text() -> String {
+    format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n")
+}
+
+pub fn parse_format(text: &[u8]) -> Option<u64> {
+    decimal(str::from_utf8(text).ok()?.trim().strip_prefix(FORMAT_PREFIX)?)
+        .filter(|&version| version > 0)
+}
+
+/// Where a session is stored.
+#[derive(Debug, Clone)]
+pub struct Folder {
+    pub key: Key,
+    pub path: PathBuf,
+}
+
+impl Folder {
+    pub fn is_of(&self, id: &[u8]) -> bool {
+        let name = self.path.file_name().and_then(|name| name.to_str()?.split_once('-'));
+        self.key == Key::of(id) && name.is_some_and(|(prefix, _)| prefix == slug(id))
+    }
+
+    pub fn segment(&self, place: Place) -> PathBuf {
+        self.path.join(segment_name(place))
+    }
+}
+
+pub fn segment_name(Place { marker, first_seq }: Place) -> String {
+    match first_seq {
+        0 => format!("{first_seq:020}.seg"),
+        _ => format!("{first_seq:020}-{marker:016x}.seg"),
+    }
+}
+
+/// The place of a segment other than the first.
+pub fn parse_later_segment(name: &str) -> Option<Place> {
+    let (first_seq, marker) = name.strip_suffix(".seg")?.split_once('-')?;
+    let first_seq = decimal(first_seq).filter(|&seq| seq > 0 && first_seq.len() == 20)?;
+    Some(Place { marker: hex(marker, 16)? as u64, first_seq })
+}
+
+/// A journal, or an entry of the trash.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Numbered {
+    pub instance: u64,
+    pub number: u64,
+}
+
+impl Numbered {
+    pub fn of_trash(name: &str) -> Option<Self> {
+        let (instance, number) = name.split_once('-')?;
+        Some(Self { instance: hex(instance, 16)? as u64, number: decimal(number)? })
+    }
+
+    pub fn of_journal(name: &str) -> Option<Self> {
+        Self::of_trash(name.strip_suffix(".jnl")?)
+    }
+}
+
+#[derive(Debug)]
+pub struct Layout {
+    pub root: PathBuf,
+    pub format: PathBuf,
+    pub locks: PathBuf,
+    pub sessions: PathBuf,
+    pub journals: PathBuf,
+    pub trash: PathBuf,
+}
+
+impl Layout {
+    pub fn new(root: &Path) -> Self {
+        Self {
+            root: root.into(),
+            format: root.join("format"),
+            locks: root.join("locks"),
+            sessions: root.join("sessions"),
+            journals: root.join("journals"),
+            trash: root.join("trash"),
+        }
+    }
+
+    pub fn folder_of(&self, id: &[u8]) -> Folder {
+        let key = Key::of(id);
+        Folder { key, path: self.sessions.join(format!("{}-{:032x}", slug(id), key.0)) }
+    }
+
+    pub fn folder_named(&self, name: &str) -> Option<Folder> {
+        Some(Folder { key: Key::of_folder(name)?, path: self.sessions.join(name) })
+    }
+
+    pub fn journal(&self, Numbered { instance, number }: Numbered) -> PathBuf {
+        self.journals.join(format!("{instance:016x}-{number}.jnl"))
+    }
+
+    pub fn trash_entry(&self, Numbered { instance, number }: Numbered) -> PathBuf {
+        self.trash.join(format!("{instance:016x}-{number}"))
+    }
+}
+
+fn hex(text: &str, digits: usize) -> Option<u128> {
+    let fits =
+        text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    u128::from_str_radix(text, 16).ok().filter(|_| fits)
+}
+
+fn decimal(text: &str) -> Option<u64> {
+    text.parse().ok().filter(|_| !text.starts_with('+'))
+}

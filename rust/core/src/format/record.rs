@@ -1,0 +1,85 @@
+//! The header of a journal record.
+
+use std::ops::Range;
+
+use zerocopy::big_endian::U128;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::names::{Key, Numbered};
+use super::placed_crc;
+
+pub const HEADER_BYTES: usize = size_of::<Wire>();
+const BYTES_MAX: u32 = 64 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Record {
+    /// Where in its journal the record starts.
+    pub position: u64,
+    pub key: Key,
+    pub token: u32,
+    pub len: u32,
+    /// The first seq of the segment that the bytes belong in.
+    pub segment: u64,
+    pub offset: u64,
+    pub bytes_crc: u32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Wire {
+    instance: U64,
+    key: U128,
+    token: U32,
+    len: U32,
+    segment: U64,
+    offset: U64,
+    bytes_crc: U32,
+    crc: U32,
+}
+
+impl Wire {
+    fn crc(&self, journal: Numbered, position: u64) -> u32 {
+        placed_crc(self.as_bytes().split_at(HEADER_BYTES - 4).0, journal.number, position)
+    }
+}
+
+impl Record {
+    /// Where in its journal the record's bytes are.
+    pub fn bytes_range(&self) -> Range<u64> {
+        let start = self.position + HEADER_BYTES as u64;
+        start..start + u64::from(self.len)
+    }
+
+    pub fn encode(&self, journal: Numbered) -> [u8; HEADER_BYTES] {
+        let mut wire = Wire {
+            instance: journal.instance.into(),
+            key: self.key.0.into(),
+            token: self.token.into(),
+            len: self.len.into(),
+            segment: self.segment.into(),
+            offset: self.offset.into(),
+            bytes_crc: self.bytes_crc.into(),
+            crc: U32::ZERO,
+        };
+        wire.crc = wire.crc(journal, self.position).into();
+        zerocopy::transmute!(wire)
+    }
+
+    /// The header that `bytes` start with, if it is valid at this position of this journal.
+    pub fn decode(bytes: &[u8], journal: Numbered, position: u64) -> Option<Self> {
+        let (wire, _) = Wire::read_from_prefix(bytes).ok()?;
+        let valid = wire.instance == journal.instance
+            && wire.crc == wire.crc(journal, position)
+            && wire.len <= BYTES_MAX;
+        valid.then(|| Self {
+            position,
+            key: Key(wire.key.get()),
+            token: wire.token.get(),
+            len: wire.len.get(),
+            segment: wire.segment.get(),
+            offset: wire.offset.get(),
+            bytes_crc: wire.bytes_crc.get(),
+        })
+    }
+}

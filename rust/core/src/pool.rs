@@ -1,0 +1,101 @@
+//! A bounded pool of threads that start when needed, sleep when idle and are joined at the end.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, PoisonError};
+use std::thread::{self, JoinHandle};
+
+use crate::Lock;
+
+type Task = Box<dyn FnOnce() + Send>;
+
+pub struct Pool {
+    name: &'static str,
+    threads_max: usize,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Lock<State>,
+    wake: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    tasks: VecDeque<Task>,
+    threads: Vec<JoinHandle<()>>,
+    idle: usize,
+    stopping: bool,
+}
+
+impl Pool {
+    pub fn new(name: &'static str, threads_max: usize) -> Self {
+        Self { name, threads_max, shared: Arc::default() }
+    }
+
+    /// Queues `task`, or hands it back if no thread will ever run it.
+    pub fn spawn(&self, task: impl FnOnce() + Send + 'static) -> Result<(), Task> {
+        let mut state = self.shared.state.lock();
+        if !state.stopping
+            && state.tasks.len() >= state.idle
+            && state.threads.len() < self.threads_max
+        {
+            let shared = Arc::clone(&self.shared);
+            let thread =
+                thread::Builder::new().name(self.name.into()).spawn(move || shared.serve());
+            state.threads.extend(thread);
+        }
+        if state.stopping || state.threads.is_empty() {
+            return Err(Box::new(task));
+        }
+        state.tasks.push_back(Box::new(task));
+        drop(state);
+        self.shared.wake.notify_one();
+        Ok(())
+    }
+
+    /// Runs `task` on the pool if it can, and else here.
+    pub fn spawn_or_run(&self, task: impl FnOnce() + Send + 'static) {
+        if let Err(task) = self.spawn(task) {
+            task();
+        }
+    }
+
+    /// Finishes the queued tasks and ends the threads.
+    pub fn shutdown(&self) {
+        let threads = {
+            let mut state = self.shared.state.lock();
+            state.stopping = true;
+            std::mem::take(&mut state.threads)
+        };
+        self.shared.wake.notify_all();
+        for thread in threads {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shutdown();
+    }
+}
+
+impl Shared {
+    fn serve(&self) {
+        while let Some(task) = self.next() {
+            // A task that panics drops its completion, which fails its waiter.
+            let _ = catch_unwind(AssertUnwindSafe(task));
+        }
+    }
+
+    fn next(&self) -> Option<Task> {
+        let mut state = self.state.lock();
+        state.idle += 1;
+        let waited = self.wake.wait_while(state, |state| state.tasks.is_empty() && !state.stopping);
+        state = waited.unwrap_or_else(PoisonError::into_inner);
+        state.idle -= 1;
+        state.tasks.pop_front()
+    }
+}

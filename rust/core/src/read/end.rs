@@ -1,0 +1,268 @@
+//! Finds where a stored log ends, and whether what follows is a tear or corruption. The steps and
+//! rows are those of "Finding the end of a log" in `docs/format.md`.
+
+use std::sync::Arc;
+
+use super::journals::{self, Loaded};
+use super::root::Root;
+use super::segment::Segment;
+use super::view::{Extent, Info};
+use super::window::Overlay;
+use crate::error::{Error, Result, if_present};
+use crate::format::frame::{HEADER_BYTES, Head, Header, Kind, Place};
+use crate::format::names::{self, Folder};
+use crate::format::{LeaseId, State};
+
+const ATTEMPTS: usize = 3;
+/// A record further than this past the end of its segment still counts as proof, but is not laid
+/// over it: the gap would have to be searched.
+const GAP_BYTES_MAX: u64 = 64 << 20;
+
+/// A session's opening frames and its last segment.
+pub struct Opened {
+    pub head: Arc<Head>,
+    pub segments: Arc<[u64]>,
+    /// Later segments that belong to another marker.
+    pub strays: Vec<Place>,
+    pub bytes_before: u64,
+    pub segment: Segment,
+    /// The HEAD or START of the last segment.
+    pub opening: Header,
+    pub last: Header,
+}
+
+/// The end of a log.
+pub struct End {
+    pub opened: Opened,
+    pub extent: Extent,
+    /// The offset and state from which frames had to be verified.
+    pub unsynced: (u64, State),
+    pub torn_bytes: u64,
+    pub closed: bool,
+}
+
+impl End {
+    pub fn info(&self) -> Info {
+        let Extent { state, size_bytes, .. } = self.extent;
+        Info { head: Arc::clone(&self.opened.head), state, size_bytes }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Read,
+    /// Takes no short cut: the journals always count.
+    Recover,
+}
+
+/// The end of a session's log, or `None` if it is absent.
+pub fn find(root: &Root, folder: &Folder, purpose: Purpose) -> Result<Option<End>> {
+    with_retries(|| find_once(root, folder, purpose))
+}
+
+/// Reads again before it believes in damage, since a writer may be at work.
+pub fn with_retries<T>(read: impl Fn() -> Result<T>) -> Result<T> {
+    for _ in 1..ATTEMPTS {
+        match read() {
+            Err(error) if matches!(error, Error::Corrupt(_)) || error.is_missing_file() => {}
+            settled => return settled,
+        }
+    }
+    read()
+}
+
+fn find_once(root: &Root, folder: &Folder, purpose: Purpose) -> Result<Option<End>> {
+    let Some(mut opened) = open(root, folder)? else { return Ok(None) };
+    loop {
+        let Header { kind, lease, .. } = opened.last;
+        if matches!(kind, Kind::Close | Kind::Seal) {
+            return judge(opened, Vec::new()).map(Some);
+        }
+        if purpose == Purpose::Read
+            && root.is_alive(lease.instance)?
+            && let Ok(end) = judge(opened, Vec::new())
+            && end.torn_bytes == 0
+        {
+            return Ok(Some(end));
+        }
+        // The segment is read after the journals, which go only once it has their bytes.
+        let records = journals::load(root, folder.key, lease)?;
+        let Some(again) = open(root, folder)? else { return Ok(None) };
+        if again.last.lease == lease {
+            let records = if again.last.kind == Kind::Close { Vec::new() } else { records };
+            return judge(again, records).map(Some);
+        }
+        opened = again;
+    }
+}
+
+/// The lease that may still need its journal, if the session has one.
+pub fn unclosed_lease(root: &Root, folder: &Folder) -> Result<Option<LeaseId>> {
+    let last = open(root, folder)?.map(|opened| opened.last);
+    Ok(last.filter(|last| last.kind != Kind::Close).map(|last| last.lease))
+}
+
+/// Opens the first segment, and reads the marker that the rest depends on.
+pub fn open_first(root: &Root, folder: &Folder) -> Result<Option<Segment>> {
+    let place = Place { marker: 0, first_seq: 0 };
+    let path = folder.segment(place);
+    let Some(mut first) = if_present(Segment::open(&root.files, &path, place))? else {
+        return match root.exists(folder)? {
+            true => Err(Error::corrupt(&path, 0, 0, "the first segment is missing")),
+            false => Ok(None),
+        };
+    };
+    first.place.marker = first.window.bytes(0..8)?.try_into().map_or(0, u64::from_le_bytes);
+    Ok(Some(first))
+}
+
+pub fn read_head(first: &mut Segment, folder: &Folder) -> Result<(Header, Head)> {
+    opening(first, Kind::Head, |payload| {
+        Head::decode(payload).filter(|head| folder.is_of(&head.id))
+    })
+}
+
+pub fn read_start(segment: &mut Segment) -> Result<(Header, u64)> {
+    opening(segment, Kind::Start, |payload| payload.try_into().ok().map(u64::from_le_bytes))
+}
+
+fn opening<T>(
+    segment: &mut Segment,
+    kind: Kind,
+    decode: impl Fn(&[u8]) -> Option<T>,
+) -> Result<(Header, T)> {
+    let first_seq = segment.place.first_seq;
+    if let Some(header) =
+        segment.header(0)?.filter(|header| header.kind == kind && header.seq() == first_seq)
+        && let Some(content) =
+            segment.frame(&header)?.and_then(|frame| decode(frame.get(HEADER_BYTES..)?))
+    {
+        return Ok((header, content));
+    }
+    Err(segment.corrupt(0, first_seq, "the segment's opening frame is damaged"))
+}
+
+pub fn later_segments(root: &Root, folder: &Folder) -> Result<Vec<Place>> {
+    let names = root.files.list(&folder.path)?;
+    let mut later: Vec<_> =
+        names.iter().filter_map(|name| names::parse_later_segment(name)).collect();
+    later.sort_unstable_by_key(|place| place.first_seq);
+    Ok(later)
+}
+
+/// Steps 1 and 2.
+fn open(root: &Root, folder: &Folder) -> Result<Option<Opened>> {
+    let Some(mut segment) = open_first(root, folder)? else { return Ok(None) };
+    let (mut opening, head) = read_head(&mut segment, folder)?;
+    let (marker, mut bytes_before) = (segment.place.marker, 0);
+    let (later, strays): (Vec<_>, _) =
+        later_segments(root, folder)?.into_iter().partition(|place| place.marker == marker);
+    if let Some(&place) = later.last() {
+        segment = Segment::open(&root.files, &folder.segment(place), place)?;
+        (opening, bytes_before) = read_start(&mut segment).map_err(|error| naming(error, &head))?;
+    }
+    let segments = std::iter::once(0).chain(later.iter().map(|place| place.first_seq)).collect();
+    let last = segment.last_header(u64::MAX)?.unwrap_or(opening);
+    let head = Arc::new(head);
+    Ok(Some(Opened { head, segments, strays, bytes_before, segment, opening, last }))
+}
+
+/// Steps 3 to 5, and the verdict.
+fn judge(mut opened: Opened, records: Vec<Loaded>) -> Result<End> {
+    let Opened { head, segment, last, opening, .. } = &mut opened;
+    let proof = Proof::new(segment, last, records);
+    let corrupt =
+        |segment: &Segment, offset, seq, reason| naming(segment.corrupt(offset, seq, reason), head);
+    if proof.later_segment {
+        return Err(corrupt(segment, last.end(), last.after.count, "the next segment is missing"));
+    }
+    segment.window.lay_over(Arc::clone(&proof.overlay));
+    let start = last.mark.max(opening.end());
+    let state = if last.kind.is_trailer() && last.offset == start {
+        last.after
+    } else {
+        let before = segment.last_header(start)?.unwrap_or(*opening);
+        if before.end() != start || !(before.kind.opens() || before.kind == Kind::Batch) {
+            return Err(corrupt(
+                segment,
+                before.end(),
+                before.after.count,
+                "a synced frame is damaged",
+            ));
+        }
+        before.after
+    };
+    let batch = verify(segment, start, state, |_, _| Ok(()))?;
+    let (end, end_state) = batch.map_or((start, state), |batch| (batch.end(), batch.after));
+    if end < proof.durable_bytes {
+        return Err(corrupt(segment, end, end_state.count, "a flushed frame is damaged"));
+    }
+    let len = segment.window.len;
+    let trailer =
+        segment.header(end)?.filter(|header| header.kind.is_trailer() && header.end() == len);
+    let extent = Extent {
+        marker: segment.place.marker,
+        segments: Arc::clone(&opened.segments),
+        size_bytes: opened.bytes_before.saturating_add(len),
+        end,
+        state: end_state,
+        unsynced_batch: batch.map(|batch| batch.offset),
+        overlay: proof.overlay,
+    };
+    let torn_bytes = if trailer.is_some() { 0 } else { len.saturating_sub(end) };
+    let closed = trailer.is_some_and(|trailer| trailer.kind == Kind::Close);
+    Ok(End { opened, extent, unsynced: (start, state), torn_bytes, closed })
+}
+
+/// What a segment's last header and its lease's records prove, and the bytes that they add.
+#[derive(Default)]
+pub struct Proof {
+    pub later_segment: bool,
+    pub durable_bytes: u64,
+    pub overlay: Overlay,
+}
+
+impl Proof {
+    pub fn new(segment: &Segment, last: &Header, mut records: Vec<Loaded>) -> Self {
+        let first_seq = segment.place.first_seq;
+        let later_segment =
+            last.kind == Kind::Seal || records.iter().any(|(record, _)| record.segment > first_seq);
+        records.retain(|(record, _)| record.segment == first_seq);
+        records.sort_by_key(|(record, _)| record.offset);
+        let durable_bytes = records.last().map_or(0, |(record, _)| record.offset).max(last.mark);
+        let mut len = segment.meta.len;
+        let laid = records.into_iter().filter_map(|(record, bytes)| {
+            let bytes = bytes.filter(|_| record.offset <= len + GAP_BYTES_MAX)?;
+            len = len.max(record.offset + bytes.len() as u64);
+            Some((record.offset, bytes))
+        });
+        Self { later_segment, durable_bytes, overlay: laid.collect() }
+    }
+}
+
+/// Step 5: shows each intact frame from `offset` on to `visit`, and gives the last BATCH.
+pub fn verify(
+    segment: &mut Segment,
+    mut offset: u64,
+    state: State,
+    mut visit: impl FnMut(&[u8], u64) -> Result<()>,
+) -> Result<Option<Header>> {
+    let (mut seq, mut batch) = (state.count, None);
+    while let Some(header) = segment.events_header(offset, seq)?
+        && let Some(frame) = segment.frame(&header)?
+    {
+        visit(frame, offset)?;
+        (offset, seq) = (header.end(), header.after.count);
+        if header.kind == Kind::Batch {
+            batch = Some(header);
+        }
+    }
+    Ok(batch)
+}
+
+fn naming(mut error: Error, head: &Head) -> Error {
+    if let Error::Corrupt(damage) = &mut error {
+        damage.session_id = Some(head.id.clone());
+    }
+    error
+}

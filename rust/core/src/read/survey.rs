@@ -1,0 +1,242 @@
+//! Walks every frame of a session and goes on past damage, for `verify` and `salvage`.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::cursor::Slice;
+use super::end::{self, Proof, Purpose};
+use super::journals;
+use super::root::Root;
+use super::segment::Segment;
+use super::view::Position;
+use crate::error::{Error, Result, if_present};
+use crate::format::frame::{HEADER_BYTES, Head, Header, Kind, Place};
+use crate::format::names::Folder;
+
+/// Enough to hold a second frame, if the first has been destroyed.
+const MARKER_SEARCH_BYTES: u64 = 4 << 20;
+
+pub enum Finding {
+    Head(Head),
+    Events(Slice),
+    /// The events from `first_seq` up to `resume_seq` are lost.
+    Damage {
+        path: PathBuf,
+        offset: u64,
+        first_seq: u64,
+        resume_seq: Option<u64>,
+    },
+    TornTail {
+        path: PathBuf,
+        offset: u64,
+        size_bytes: u64,
+    },
+}
+
+pub struct Survey {
+    root: Arc<Root>,
+    folder: Folder,
+    /// What the first segment began with, to tell a replacement from damage.
+    first_bytes: Option<u64>,
+    /// The segments still to walk.
+    places: VecDeque<Place>,
+    ending: Ending,
+    offset: u64,
+    seq: u64,
+    found: VecDeque<Finding>,
+}
+
+/// What is known of the last segment.
+#[derive(Default)]
+struct Ending {
+    proof: Proof,
+    /// Where the log ends, its count there and the torn bytes after, unless damage hides that.
+    known: Option<(u64, u64, u64)>,
+}
+
+impl Survey {
+    pub(crate) fn new(root: Arc<Root>, folder: Folder) -> Result<Self> {
+        let verdict = match end::find(&root, &folder, Purpose::Read) {
+            Err(Error::Corrupt(_)) => None,
+            found => Some(found?.ok_or(Error::NotFound)?),
+        };
+        let later = end::later_segments(&root, &folder)?;
+        let mut first = first_segment(&root, &folder)?;
+        let first_bytes = first.as_ref().map(|first| first.place.marker);
+        let marker = first.as_mut().map(find_marker).transpose()?.flatten();
+        let marker = marker.or(later.first().map(|place| place.marker)).unwrap_or(0);
+        let mut places = VecDeque::from([Place { marker, first_seq: 0 }]);
+        places.extend(later.iter().filter(|place| place.marker == marker));
+        let ending = match (verdict, places.back()) {
+            (Some(end), _) if end.extent.marker != marker => return Err(Error::Diverged),
+            (Some(end), _) => {
+                let (extent, torn_bytes) = (end.extent, end.torn_bytes);
+                places.truncate(extent.segments.len());
+                let proof = Proof {
+                    later_segment: false,
+                    durable_bytes: extent.end,
+                    overlay: extent.overlay,
+                };
+                Ending { proof, known: Some((extent.end, extent.state.count, torn_bytes)) }
+            }
+            (None, Some(&last)) => Ending { proof: proof_of(&root, &folder, last)?, known: None },
+            (None, None) => Ending::default(),
+        };
+        Ok(Self {
+            root,
+            folder,
+            first_bytes,
+            places,
+            ending,
+            offset: 0,
+            seq: 0,
+            found: VecDeque::new(),
+        })
+    }
+
+    /// The next finding, or `None` at the end.
+    pub fn step(&mut self) -> Result<Option<Finding>> {
+        while let (true, Some(&place)) = (self.found.is_empty(), self.places.front()) {
+            let path = self.folder.segment(place);
+            match if_present(Segment::open(&self.root.files, &path, place))? {
+                Some(mut segment) => self.walk(&mut segment)?,
+                None => self.lose_the_rest(path)?,
+            }
+        }
+        Ok(self.found.pop_front())
+    }
+
+    fn walk(&mut self, segment: &mut Segment) -> Result<()> {
+        let next_seq = self.places.get(1).map(|next| next.first_seq);
+        if next_seq.is_none() {
+            segment.window.lay_over(Arc::clone(&self.ending.proof.overlay));
+        }
+        if self.offset == 0 {
+            return self.open(segment);
+        }
+        let stop = next_seq.or(self.ending.known.map(|(_, count, _)| count)).unwrap_or(u64::MAX);
+        let nowhere = Position { identity: 0, count: 0, digest: 0 };
+        let mut slice = Slice::empty(nowhere, self.seq, segment.path());
+        while self.seq < stop
+            && slice.bytes.len() < self.root.config.slice_bytes
+            && let Some(header) = slice.add_frame(segment, (self.offset, self.seq), stop)?
+        {
+            (self.offset, self.seq) = (header.end(), header.after.count);
+        }
+        if !slice.seqs.is_empty() {
+            self.found.push_back(Finding::Events(slice));
+        } else if next_seq.is_some() && self.seq >= stop {
+            self.next_segment();
+        } else if next_seq.is_some()
+            || self.offset < self.ending.proof.durable_bytes && self.seq < stop
+        {
+            return self.resume(segment);
+        } else {
+            return self.finish(segment);
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, segment: &mut Segment) -> Result<()> {
+        let opened = match segment.place.first_seq {
+            0 => end::read_head(segment, &self.folder).map(|(header, head)| {
+                self.found.push_back(Finding::Head(head));
+                header
+            }),
+            _ => end::read_start(segment).map(|(header, _)| header),
+        };
+        match opened {
+            Err(Error::Corrupt(_)) => self.resume(segment),
+            opened => opened.map(|header| self.offset = header.end()),
+        }
+    }
+
+    /// Reports the damage here, and goes to the next intact frame or trailer.
+    fn resume(&mut self, segment: &mut Segment) -> Result<()> {
+        let mut from = self.offset + 1;
+        let end =
+            self.ending.known.filter(|_| self.places.len() == 1).map_or(u64::MAX, |(end, ..)| end);
+        while let Some(header) = segment.next_header(from..end)? {
+            if header.seq() >= self.seq && segment.payload(&header, &mut Vec::new())? {
+                self.damage(segment.path().into(), Some(header.seq()))?;
+                (self.offset, self.seq) = (header.offset, header.seq());
+                return Ok(());
+            }
+            from = header.offset + 1;
+        }
+        self.lose_the_rest(segment.path().into())
+    }
+
+    fn lose_the_rest(&mut self, path: PathBuf) -> Result<()> {
+        let next_seq = self.places.get(1).map(|next| next.first_seq);
+        self.damage(path, next_seq.or(self.ending.known.map(|(_, count, _)| count)))?;
+        self.next_segment();
+        Ok(())
+    }
+
+    fn finish(&mut self, segment: &mut Segment) -> Result<()> {
+        let (path, offset) = (segment.path().to_path_buf(), self.offset);
+        if self.ending.proof.later_segment {
+            return self.lose_the_rest(path);
+        }
+        let size_bytes = match self.ending.known {
+            Some((.., torn_bytes)) => torn_bytes,
+            None if segment.header(offset)?.is_some_and(|header| header.kind.is_trailer()) => 0,
+            None => segment.window.len.saturating_sub(offset),
+        };
+        self.found.extend((size_bytes > 0).then_some(Finding::TornTail {
+            path,
+            offset,
+            size_bytes,
+        }));
+        self.next_segment();
+        Ok(())
+    }
+
+    fn next_segment(&mut self) {
+        self.places.pop_front();
+        (self.offset, self.seq) = (0, self.places.front().map_or(self.seq, |next| next.first_seq));
+    }
+
+    fn damage(&mut self, path: PathBuf, resume_seq: Option<u64>) -> Result<()> {
+        let first_bytes = first_segment(&self.root, &self.folder)?.map(|first| first.place.marker);
+        if first_bytes != self.first_bytes {
+            return Err(Error::Diverged);
+        }
+        self.found.push_back(Finding::Damage {
+            path,
+            offset: self.offset,
+            first_seq: self.seq,
+            resume_seq,
+        });
+        Ok(())
+    }
+}
+
+fn first_segment(root: &Root, folder: &Folder) -> Result<Option<Segment>> {
+    match end::open_first(root, folder) {
+        Err(Error::Corrupt(_)) => Ok(None),
+        opened => opened,
+    }
+}
+
+/// The marker of the first valid header, trying each offset's own bytes as the marker.
+fn find_marker(first: &mut Segment) -> Result<Option<u64>> {
+    let bytes = first.window.bytes(0..MARKER_SEARCH_BYTES)?;
+    Ok((0..).zip(bytes.windows(HEADER_BYTES)).find_map(|(offset, bytes)| {
+        let marker = u64::from_le_bytes(*bytes.first_chunk()?);
+        Header::decode(bytes, Place { marker, first_seq: 0 }, offset).map(|_| marker)
+    }))
+}
+
+fn proof_of(root: &Root, folder: &Folder, place: Place) -> Result<Proof> {
+    let opened = if_present(Segment::open(&root.files, &folder.segment(place), place))?;
+    let Some(mut segment) = opened else { return Ok(Proof::default()) };
+    let Some(last) = segment.last_header(u64::MAX)? else { return Ok(Proof::default()) };
+    let records = match last.kind {
+        Kind::Close | Kind::Seal => Vec::new(),
+        _ => journals::load(root, folder.key, last.lease)?,
+    };
+    Ok(Proof::new(&segment, &last, records))
+}

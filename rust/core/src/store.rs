@@ -1,0 +1,305 @@
+//! A store's operations. Each blocks on the disk, and may run on any thread beside the others.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::disk::{Disk, Filesystem};
+use crate::error::{Error, Result};
+use crate::format::frame::Head;
+use crate::format::names::Folder;
+use crate::format::{LeaseId, State};
+use crate::read::cursor::{Cursor, Slice};
+use crate::read::end::{self, End, Purpose};
+use crate::read::root::Root;
+use crate::read::survey::Survey;
+use crate::read::view::{Info, Position, View};
+use crate::write::commit::Committer;
+use crate::write::inbox::Inbox;
+use crate::write::instance::{Claim, Instance};
+use crate::write::lease::{Lease, Stored};
+use crate::write::writer::Writer;
+use crate::write::{repair, writer};
+use crate::{Config, Lock};
+
+pub struct Store {
+    pub(crate) root: Arc<Root>,
+    pub(crate) inbox: Arc<Inbox>,
+    instance: Lock<Option<Arc<Instance>>>,
+    warned_of_filesystem: AtomicBool,
+}
+
+pub struct NewSession {
+    pub id: Vec<u8>,
+    pub header: Vec<u8>,
+    pub inherited: u64,
+}
+
+#[derive(Default)]
+pub struct Listing {
+    pub sessions: Vec<Info>,
+    /// One for each session that cannot be read.
+    pub errors: Vec<Error>,
+}
+
+pub struct Stats {
+    pub flushes: u64,
+    pub syncs: u64,
+    pub pending_bytes: usize,
+    pub written_bytes: u64,
+}
+
+impl Store {
+    /// Touches no file. Nothing is written unless the committer is stepped.
+    pub fn new(disk: Arc<dyn Disk>, path: &Path, config: Config) -> (Self, Committer) {
+        let (root, inbox) = (Arc::new(Root::new(disk, path, config)), Arc::<Inbox>::default());
+        let committer = Committer::new(Arc::clone(&root), Arc::clone(&inbox));
+        (
+            Self { root, inbox, instance: Lock::default(), warned_of_filesystem: false.into() },
+            committer,
+        )
+    }
+
+    /// Claims an unused id. The session is stored at its first append or flush.
+    pub fn create(&self, new: NewSession) -> Result<Writer> {
+        let claim = self.claim_unused(&new.id)?;
+        self.lease_new(claim, new)
+    }
+
+    /// Claims and recovers a session. If it is absent, creates `new` under the same claim.
+    pub fn open(&self, id: &[u8], new: Option<NewSession>) -> Result<Writer> {
+        let (claim, mut end) = match new {
+            None => self.claim_stored(id)?.ok_or(Error::NotFound)?,
+            Some(new) => {
+                let claim = self.instance()?.claim(self.root.layout.folder_of(id))?;
+                match end::find(&self.root, &claim.folder, Purpose::Recover)? {
+                    Some(end) => (claim, end),
+                    None => return self.lease_new(claim, new),
+                }
+            }
+        };
+        let tail = repair::take_over(&self.root, &claim, &mut end)?;
+        let (lease, state, closed_on_disk) = (tail.pen.lease, tail.pen.state, end.closed);
+        let stored = Stored {
+            tail: Some(tail),
+            closed_on_disk,
+            recovered: !end.closed,
+            ..Stored::default()
+        };
+        let mut writer = self.lease(lease, end.opened.head, state, claim, stored);
+        writer.discarded_bytes = end.torn_bytes;
+        Ok(writer)
+    }
+
+    pub fn stat(&self, id: &[u8]) -> Result<Option<Info>> {
+        let folder = self.root.layout.folder_of(id);
+        match self.live(&folder).and_then(|lease| lease.info()) {
+            Some(info) => Ok(Some(info)),
+            None => Ok(self.find(&folder)?.map(|end| end.info())),
+        }
+    }
+
+    pub fn is_owned(&self, id: &[u8]) -> Result<bool> {
+        self.root.is_locked(self.root.layout.folder_of(id).key.lock_byte())
+    }
+
+    /// The sessions whose id starts with `prefix`, in no order.
+    pub fn list(&self, prefix: &[u8]) -> Result<Listing> {
+        self.root.check_format()?;
+        let live = self
+            .inbox
+            .leases()
+            .into_iter()
+            .filter_map(|lease| Some((lease.folder.key, lease.info()?)));
+        let live: BTreeMap<_, _> = live.collect();
+        let mut listing = Listing::default();
+        for folder in
+            self.root.folders(prefix)?.iter().filter(|folder| !live.contains_key(&folder.key))
+        {
+            match end::find(&self.root, folder, Purpose::Read) {
+                Ok(end) => listing.sessions.extend(end.map(|end| end.info())),
+                // That is no fault of one session's, and a list without it would be wrong.
+                Err(
+                    error @ Error::Io { errno: libc::EMFILE | libc::ENFILE | libc::ENOMEM, .. },
+                ) => return Err(error),
+                Err(error) => listing.errors.push(error),
+            }
+        }
+        listing.sessions.extend(live.into_values());
+        listing.sessions.retain(|info| info.head.id.starts_with(prefix));
+        Ok(listing)
+    }
+
+    /// Begins to read the events from `start` up to `stop`. A negative `start` counts from the end.
+    pub fn read(&self, id: &[u8], start: i64, stop: u64, seen: Position) -> Result<Slice> {
+        let folder = self.root.layout.folder_of(id);
+        self.retry(|| {
+            let view = self.view(&folder, seen)?;
+            let position = view.info.position();
+            let start = u64::try_from(start).unwrap_or(position.count.saturating_add_signed(start));
+            Cursor { view, position, seqs: start..stop.min(position.count), offset: None }
+                .next(&self.root)
+        })
+    }
+
+    pub fn read_more(&self, cursor: Cursor) -> Result<Slice> {
+        // The files may have been compacted, recovered or deleted since the last slice.
+        cursor.next(&self.root).or_else(|_| {
+            self.retry(|| {
+                let view = self.view(&cursor.view.folder, cursor.position)?;
+                Cursor { view, offset: None, ..cursor.clone() }.next(&self.root)
+            })
+        })
+    }
+
+    /// The name of each session's folder, and its id if that can be read.
+    pub fn folders(&self) -> Result<Vec<(String, Option<Vec<u8>>)>> {
+        self.root.check_format()?;
+        let named = self.root.folders(b"")?.into_iter().filter_map(|folder| {
+            let first = end::open_first(&self.root, &folder).ok().flatten();
+            let head = first.and_then(|mut first| end::read_head(&mut first, &folder).ok());
+            Some((folder.path.file_name()?.to_str()?.into(), head.map(|(_, head)| head.id)))
+        });
+        Ok(named.collect())
+    }
+
+    pub fn survey(&self, id: &[u8]) -> Result<Survey> {
+        self.root.check_format()?;
+        Survey::new(Arc::clone(&self.root), self.root.layout.folder_of(id))
+    }
+
+    pub fn survey_folder(&self, name: &str) -> Result<Survey> {
+        self.root.check_format()?;
+        Survey::new(
+            Arc::clone(&self.root),
+            self.root.layout.folder_named(name).ok_or(Error::NotFound)?,
+        )
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats {
+            flushes: self.inbox.flushes.load(Relaxed),
+            syncs: self.root.files.syncs.load(Relaxed),
+            pending_bytes: self.inbox.pending_bytes(),
+            written_bytes: self.root.files.written_bytes.load(Relaxed),
+        }
+    }
+
+    /// Closes every lease and lets the committer end. No operation may be running, or follow.
+    pub fn stop(&self) {
+        self.inbox
+            .leases()
+            .iter()
+            .for_each(|lease| writer::close(&self.inbox, lease, Box::new(drop)));
+        self.inbox.post(|mail| mail.stop = true);
+    }
+
+    /// Lets go of the lock file, once the committer has ended.
+    pub(crate) fn unlock(&self) {
+        self.instance.lock().take().inspect(|instance| instance.close());
+    }
+
+    fn live(&self, folder: &Folder) -> Option<Arc<Lease>> {
+        self.inbox.lease_of(folder.key)
+    }
+
+    fn find(&self, folder: &Folder) -> Result<Option<End>> {
+        self.root.check_format()?;
+        end::find(&self.root, folder, Purpose::Read)
+    }
+
+    fn view(&self, folder: &Folder, seen: Position) -> Result<Arc<View>> {
+        let view = match self.live(folder).and_then(|lease| lease.view()) {
+            Some(view) => view,
+            None => {
+                let end = self.find(folder)?.ok_or(Error::Diverged)?;
+                View {
+                    folder: folder.clone(),
+                    info: end.info(),
+                    extent: end.extent,
+                    queued: Vec::new(),
+                }
+            }
+        };
+        if view.starts_with(&self.root, seen)? { Ok(Arc::new(view)) } else { Err(Error::Diverged) }
+    }
+
+    fn retry(&self, read: impl Fn() -> Result<Slice>) -> Result<Slice> {
+        end::with_retries(read)
+            .map_err(|error| if error.is_missing_file() { Error::Diverged } else { error })
+    }
+
+    /// The instance, started anew if the store has been removed under the last one.
+    pub(crate) fn instance(&self) -> Result<Arc<Instance>> {
+        let mut current = self.instance.lock();
+        match current.as_ref().map(|instance| (instance.check(&self.root), instance)) {
+            None | Some((Err(Error::OwnershipLost(_)), _)) => {}
+            Some((checked, instance)) => return checked.map(|()| Arc::clone(instance)),
+        }
+        let instance = Arc::new(Instance::start(&self.root)?);
+        self.inbox.post(|mail| mail.collect = true);
+        Ok(Arc::clone(current.insert(instance)))
+    }
+
+    pub(crate) fn claim_unused(&self, id: &[u8]) -> Result<Claim> {
+        let (instance, folder) = (self.instance()?, self.root.layout.folder_of(id));
+        // Asking first keeps a hopeless create from turning the session's next writer away.
+        if self.root.exists(&folder)? {
+            return Err(Error::AlreadyExists);
+        }
+        match instance.claim(folder) {
+            Ok(claim) if self.root.exists(&claim.folder)? => Err(Error::AlreadyExists),
+            Err(Error::AlreadyOwned) => Err(Error::AlreadyExists),
+            claimed => claimed,
+        }
+    }
+
+    /// Takes no lock and makes no store for an absent session, which could fail a racing create.
+    pub(crate) fn claim_stored(&self, id: &[u8]) -> Result<Option<(Claim, End)>> {
+        let folder = self.root.layout.folder_of(id);
+        self.root.check_format()?;
+        if self.live(&folder).is_none() && !self.root.exists(&folder)? {
+            return Ok(None);
+        }
+        let claim = self.instance()?.claim(folder)?;
+        Ok(end::find(&self.root, &claim.folder, Purpose::Recover)?.map(|end| (claim, end)))
+    }
+
+    pub(crate) fn head_of(&self, NewSession { id, header, inherited }: NewSession) -> Result<Head> {
+        Ok(Head { identity: self.root.files.random()?, inherited, id, header })
+    }
+
+    fn lease_new(&self, claim: Claim, new: NewSession) -> Result<Writer> {
+        let state = State { time_us: self.root.files.now_us(), ..State::default() };
+        Ok(self.lease(
+            claim.instance.new_lease(),
+            Arc::new(self.head_of(new)?),
+            state,
+            claim,
+            Stored::default(),
+        ))
+    }
+
+    pub(crate) fn lease(
+        &self,
+        id: LeaseId,
+        head: Arc<Head>,
+        state: State,
+        claim: Claim,
+        stored: Stored,
+    ) -> Writer {
+        let relayed = claim.instance.filesystem == Filesystem::Relayed;
+        let lease = Arc::new(Lease::new(id, Arc::clone(&head), state, claim, stored));
+        let info = Info { head, state, size_bytes: lease.queue.lock().extent.size_bytes };
+        self.inbox.admit(&lease);
+        Writer {
+            info,
+            discarded_bytes: 0,
+            relayed_filesystem: relayed && !self.warned_of_filesystem.swap(true, Relaxed),
+            lease,
+            root: Arc::clone(&self.root),
+            inbox: Arc::clone(&self.inbox),
+        }
+    }
+}

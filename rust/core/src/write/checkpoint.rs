@@ -1,0 +1,107 @@
+//! Retires journals: syncs the segments that each covers, and then removes it.
+//!
+//! The committer plans each step and takes its result. The waiting is done by a [`Job`] on another
+//! thread, one at a time, which touches nothing but files.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::collect;
+use super::inbox::Inbox;
+use super::journal::Journal;
+use super::lease::Lease;
+use crate::disk::{Barrier, File};
+use crate::error::Result;
+use crate::read::root::Root;
+
+pub struct Job {
+    root: Arc<Root>,
+    inbox: Arc<Inbox>,
+    task: Task,
+}
+
+pub enum Task {
+    Sync(Vec<(Covered, File)>),
+    Remove(File),
+    Collect,
+}
+
+/// A segment that a job syncs, and its length before the sync began.
+pub struct Covered {
+    pub lease: Arc<Lease>,
+    pub len: u64,
+}
+
+/// The results of a job's syncs.
+pub type Report = Vec<(Covered, Result<()>)>;
+
+impl Job {
+    pub(crate) fn new(root: &Arc<Root>, inbox: &Arc<Inbox>, task: Task) -> Self {
+        Self { root: Arc::clone(root), inbox: Arc::clone(inbox), task }
+    }
+
+    /// Does the job, and posts its report to the committer.
+    pub fn run(self) {
+        let mut report = Report::new();
+        // A journal or trash entry that stays behind costs space alone, and is collected later.
+        match self.task {
+            Task::Sync(segments) => {
+                let (covered, files): (Vec<_>, Vec<_>) = segments.into_iter().unzip();
+                report.extend(
+                    covered.into_iter().zip(self.root.files.sync_each(&files, Barrier::Checkpoint)),
+                );
+            }
+            Task::Remove(journal) => drop(self.root.files.remove(journal.path())),
+            Task::Collect => drop(collect::collect(&self.root)),
+        }
+        self.inbox.post(|mail| mail.report = Some(report));
+    }
+}
+
+/// The journals that take no more records, oldest first.
+#[derive(Default)]
+pub struct Checkpoints(VecDeque<Checkpoint>);
+
+struct Checkpoint {
+    journal: Journal,
+    /// How many of the journal's leases have had their turn.
+    visited: usize,
+}
+
+impl Checkpoints {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn push(&mut self, journal: Journal) {
+        self.0.push_back(Checkpoint { journal, visited: 0 });
+    }
+
+    /// The next step. The one before must have been reported.
+    pub fn next_task(&mut self, fan_out: usize) -> Option<Task> {
+        loop {
+            let Checkpoint { journal, visited } = self.0.front_mut()?;
+            let unvisited = journal.leases.iter().skip(*visited).inspect(|_| *visited += 1);
+            let segments: Vec<_> = unvisited.filter_map(begin_sync).take(fan_out).collect();
+            if !segments.is_empty() {
+                return Some(Task::Sync(segments));
+            }
+            let journal = self.0.pop_front()?.journal;
+            // For a lease that was lost with unsynced frames, this may be the only copy.
+            let needed = |lease: &Arc<Lease>| {
+                lease.stored.lock().journal.is_some() && lease.queue.lock().lost.is_some()
+            };
+            if !journal.leases.iter().any(needed) {
+                return Some(Task::Remove(journal.file));
+            }
+        }
+    }
+}
+
+fn begin_sync(lease: &Arc<Lease>) -> Option<(Covered, File)> {
+    let mut stored = lease.stored.lock();
+    let tail = stored.tail.as_ref().filter(|_| stored.journal.is_some())?;
+    let segment = (Covered { lease: Arc::clone(lease), len: tail.pen.offset }, tail.file.clone()?);
+    stored.being_synced = true;
+    Some(segment)
+}

@@ -1,0 +1,108 @@
+//! What callers and background jobs hand to the committer, and the leases that it serves.
+
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, PoisonError};
+use std::time::Duration;
+
+use super::checkpoint::Report;
+use super::lease::{Done, Lease};
+use crate::Lock;
+use crate::format::names::Key;
+
+#[derive(Default)]
+pub struct Inbox {
+    state: Lock<State>,
+    wake: Condvar,
+    /// The leases that are not yet closed, oldest first. A session has several only if the store
+    /// was removed under the earlier ones.
+    live: Lock<BTreeMap<Key, Vec<Arc<Lease>>>>,
+    pub pending_bytes: AtomicUsize,
+    pub flushes: AtomicU64,
+}
+
+#[derive(Default)]
+struct State {
+    mail: Mail,
+    /// Whether the committer has something to look at.
+    news: bool,
+    asleep: bool,
+}
+
+#[derive(Default)]
+pub struct Mail {
+    /// Leases that someone waits for.
+    pub ready: Vec<Arc<Lease>>,
+    /// Leases with appends that can wait for the background delay.
+    pub dirty: Vec<Arc<Lease>>,
+    /// The buffer is filling up, so they cannot.
+    pub hurry: bool,
+    pub room_waiters: Vec<Done<()>>,
+    pub report: Option<Report>,
+    pub collect: bool,
+    pub stop: bool,
+}
+
+impl Inbox {
+    pub fn post(&self, write: impl FnOnce(&mut Mail)) {
+        let mut state = self.state.lock();
+        write(&mut state.mail);
+        state.news = true;
+        let asleep = std::mem::take(&mut state.asleep);
+        drop(state);
+        if asleep {
+            self.wake.notify_one();
+        }
+    }
+
+    pub fn take(&self) -> Mail {
+        let mut state = self.state.lock();
+        state.news = false;
+        std::mem::take(&mut state.mail)
+    }
+
+    /// Sleeps until there is mail, but no longer than `timeout`.
+    pub fn wait(&self, timeout: Option<Duration>) {
+        let mut state = self.state.lock();
+        if state.news {
+            return;
+        }
+        state.asleep = true;
+        let mut state = match timeout {
+            Some(timeout) => {
+                self.wake.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner).0
+            }
+            None => self.wake.wait(state).unwrap_or_else(PoisonError::into_inner),
+        };
+        state.asleep = false;
+    }
+
+    pub fn pending_bytes(&self) -> usize {
+        self.pending_bytes.load(Relaxed)
+    }
+
+    pub fn leases(&self) -> Vec<Arc<Lease>> {
+        self.live.lock().values().flatten().cloned().collect()
+    }
+
+    pub fn has_leases(&self) -> bool {
+        !self.live.lock().is_empty()
+    }
+
+    pub fn lease_of(&self, key: Key) -> Option<Arc<Lease>> {
+        self.live.lock().get(&key)?.last().cloned()
+    }
+
+    pub fn admit(&self, lease: &Arc<Lease>) {
+        self.live.lock().entry(lease.folder.key).or_default().push(Arc::clone(lease));
+    }
+
+    pub fn dismiss(&self, lease: &Arc<Lease>) {
+        if let Entry::Occupied(mut leases) = self.live.lock().entry(lease.folder.key) {
+            leases.get_mut().retain(|listed| !Arc::ptr_eq(listed, lease));
+            if leases.get().is_empty() {
+                leases.remove();
+            }
+        }
+    }
+}

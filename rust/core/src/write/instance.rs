@@ -1,0 +1,136 @@
+//! A store as a writer: its root set up, its place in the lock file, and its claims on sessions.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::Lock;
+use crate::disk::{Barrier, File, Filesystem, Mode};
+use crate::error::{Error, Result};
+use crate::format::LeaseId;
+use crate::format::names::{self, Folder, Numbered};
+use crate::read::root::Root;
+
+pub struct Instance {
+    pub id: u64,
+    pub filesystem: Filesystem,
+    /// `None` once the store is closed, which a closed lease may outlive.
+    locks: Lock<Option<File>>,
+    locks_inode: u64,
+    /// The kernel does not exclude a descriptor from its own locks, so this table does.
+    claimed: Lock<HashSet<u64>>,
+    counter: AtomicU64,
+}
+
+/// The right to write one session. Dropping it unlocks.
+pub struct Claim {
+    pub instance: Arc<Instance>,
+    pub folder: Folder,
+}
+
+impl Instance {
+    pub fn start(root: &Root) -> Result<Self> {
+        let Root { files, layout, .. } = root;
+        let mut complete = root.has_format_file()?;
+        files.make_folders(&layout.root)?;
+        let filesystem = files.filesystem(&layout.root)?;
+        if filesystem == Filesystem::Network {
+            let action = "write safely to a network filesystem, where a lock can be lost";
+            return Err(Error::os(action, &layout.root, libc::ENOTSUP));
+        }
+        let locks = files.open(&layout.locks, Mode::Lock)?;
+        let id = files.random()?.max(1);
+        if !locks.try_lock(names::instance_lock_byte(id))? {
+            return Err(Error::os("lock", &layout.locks, libc::EAGAIN));
+        }
+        let locks_inode = locks.meta()?.inode;
+        let locks = Lock::new(Some(locks));
+        let instance = Self {
+            id,
+            filesystem,
+            locks,
+            locks_inode,
+            claimed: Lock::default(),
+            counter: AtomicU64::new(0),
+        };
+        for folder in [&layout.sessions, &layout.journals, &layout.trash] {
+            complete &= files.stat(folder)?.is_some();
+        }
+        if !complete {
+            instance.set_up(root)?;
+        }
+        Ok(instance)
+    }
+
+    /// The format file comes last, as the witness that every folder's name is durable.
+    fn set_up(&self, root: &Root) -> Result<()> {
+        let Root { files, layout, .. } = root;
+        files.remove(&layout.format)?;
+        for folder in [&layout.sessions, &layout.journals, &layout.trash] {
+            files.make_folder(folder)?;
+        }
+        for (height, folder) in layout.root.ancestors().enumerate() {
+            match files.sync_folder(folder, Barrier::StorePath) {
+                // An ancestor that is closed to us, or cannot be synced, is none that a store made.
+                Err(Error::Io {
+                    errno: libc::EACCES | libc::EPERM | libc::EINVAL | libc::EROFS,
+                    ..
+                }) if height > 0 => {}
+                synced => synced?,
+            }
+        }
+        let draft = self.trash_entry(root);
+        let file = files.open(&draft, Mode::Create)?;
+        files.write(&file, names::format_text().as_bytes(), 0)?;
+        files.sync(&file, Barrier::FormatFile)?;
+        files.rename(&draft, &layout.format)
+    }
+
+    /// Fails unless the store's lock file is still the one that holds our locks.
+    pub fn check(&self, root: &Root) -> Result<()> {
+        match root.files.stat(&root.layout.locks)? {
+            Some(meta) if meta.inode == self.locks_inode => Ok(()),
+            _ => Err(Error::lost("the store's lock file was removed or replaced")),
+        }
+    }
+
+    pub fn claim(self: &Arc<Self>, folder: Folder) -> Result<Claim> {
+        let byte = folder.key.lock_byte();
+        if !self.claimed.lock().insert(byte) {
+            return Err(Error::AlreadyOwned);
+        }
+        // From here on, dropping it takes the byte out of the table again.
+        let claim = Claim { instance: Arc::clone(self), folder };
+        if self.locks()?.try_lock(byte)? { Ok(claim) } else { Err(Error::AlreadyOwned) }
+    }
+
+    fn locks(&self) -> Result<File> {
+        self.locks.lock().clone().ok_or(Error::Closed)
+    }
+
+    pub fn close(&self) {
+        self.locks.lock().take();
+    }
+
+    pub fn new_lease(&self) -> LeaseId {
+        LeaseId { instance: self.id, token: self.new_name().number as u32 }
+    }
+
+    pub fn new_name(&self) -> Numbered {
+        Numbered { instance: self.id, number: self.counter.fetch_add(1, Relaxed) }
+    }
+
+    pub fn trash_entry(&self, root: &Root) -> PathBuf {
+        root.layout.trash_entry(self.new_name())
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let byte = self.folder.key.lock_byte();
+        // If this fails, the lock goes when the store closes its lock file.
+        let _ = self.instance.locks().and_then(|locks| locks.unlock(byte));
+        self.instance.claimed.lock().remove(&byte);
+    }
+}

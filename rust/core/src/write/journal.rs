@@ -1,0 +1,86 @@
+//! The journal that an instance is writing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::instance::Instance;
+use super::lease::Lease;
+use crate::disk::{Barrier, File, Mode};
+use crate::error::{Error, Result};
+use crate::format::framer::Pen;
+use crate::format::names::Numbered;
+use crate::format::record::Record;
+use crate::read::root::Root;
+
+pub struct Journal {
+    pub name: Numbered,
+    pub file: File,
+    pub opened_at: Duration,
+    /// The leases with records in it.
+    pub leases: Vec<Arc<Lease>>,
+    pub len: u64,
+    inode: u64,
+    /// How far the file has been written, with records or zeros.
+    zeroed: u64,
+    records: Vec<u8>,
+}
+
+impl Journal {
+    pub fn create(root: &Root, instance: &Instance, now: Duration) -> Result<Self> {
+        let Root { files, layout, .. } = root;
+        let name = instance.new_name();
+        let file = files.open(&layout.journal(name), Mode::Create)?;
+        let named =
+            files.sync_folder(&layout.journals, Barrier::JournalName).and_then(|()| file.meta());
+        let inode = named.inspect_err(|_| drop(files.remove(file.path())))?.inode;
+        Ok(Self {
+            name,
+            file,
+            opened_at: now,
+            leases: Vec::new(),
+            len: 0,
+            inode,
+            zeroed: 0,
+            records: Vec::new(),
+        })
+    }
+
+    /// Adds a record of the `frames` that were written at `pen` to the next commit.
+    pub fn add(&mut self, lease: &Lease, pen: &Pen, frames: &[u8]) {
+        let record = Record {
+            position: self.len + self.records.len() as u64,
+            key: lease.folder.key,
+            token: lease.id.token,
+            len: frames.len() as u32,
+            segment: pen.place.first_seq,
+            offset: pen.offset,
+            bytes_crc: crc32c::crc32c(frames),
+        };
+        self.records.extend(record.encode(self.name));
+        self.records.extend(frames);
+    }
+
+    pub fn uncommitted_bytes(&self) -> usize {
+        self.records.len()
+    }
+
+    /// Makes the added records durable. After an error the journal must take no more.
+    pub fn commit(&mut self, root: &Root) -> Result<()> {
+        let (offset, zeros_bytes) = (self.len, root.config.journal_zeros_bytes);
+        self.len += self.records.len() as u64;
+        // A sync that grows a file must write its metadata too, and takes half as long again. Zeros
+        // ahead spare the next small rounds that. Large rounds would only write everything twice.
+        if self.len > self.zeroed && self.records.len() <= zeros_bytes / 8 {
+            self.records.resize(zeros_bytes, 0);
+        }
+        self.zeroed = self.zeroed.max(offset + self.records.len() as u64);
+        let synced =
+            root.files.write_and_sync(&self.file, &mut self.records, offset, Barrier::Journal);
+        self.records.clear();
+        synced?;
+        match root.files.stat(self.file.path())? {
+            Some(meta) if meta.inode == self.inode => Ok(()),
+            _ => Err(Error::os("find", self.file.path(), libc::ENOENT)),
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Operations on whole sessions: fork, replace, compact and delete. Each holds the session's lock.
+
+use std::sync::Arc;
+
+use super::draft::{self, Draft};
+use super::instance::Claim;
+use super::lease::Stored;
+use super::writer::Writer;
+use super::{collect, repair};
+use crate::disk::Barrier;
+use crate::error::{Error, Result, if_present};
+use crate::format::frame::{Head, Kind, Place};
+use crate::format::framer::Framer;
+use crate::format::{LeaseId, State, events, names};
+use crate::read::end::{self, End, Purpose};
+use crate::read::view::Position;
+use crate::store::{NewSession, Store};
+
+impl Store {
+    /// Makes a durable session from the first `new.inherited` events of another.
+    pub fn fork(&self, parent_id: &[u8], seen: Position, new: NewSession) -> Result<Writer> {
+        let root = &*self.root;
+        let claim = self.claim_unused(&new.id)?;
+        let (head, lease, now_us) =
+            (self.head_of(new)?, claim.instance.new_lease(), root.files.now_us());
+        let mut draft = Draft::begin(root, &claim.instance, &head, lease, now_us)?;
+        let mut framer = Framer::for_appends(root.config.frame_bytes);
+        self.copy(parent_id, seen, head.inherited, &mut draft, &mut framer)?;
+        claim.instance.check(root)?;
+        let tail =
+            draft::publish(root, vec![(Ok(draft), &claim.folder)]).pop().ok_or(Error::Closed)??;
+        let state = tail.pen.state;
+        let stored = Stored { tail: Some(tail), may_journal: true, ..Stored::default() };
+        Ok(self.lease(lease, Arc::new(head), state, claim, stored))
+    }
+
+    /// Swaps a log that stands at `seen` for `count` encoded events, and erases the old ones.
+    pub fn replace(&self, id: &[u8], seen: Position, bytes: &[u8], count: u64) -> Result<bool> {
+        let root = &*self.root;
+        let Some((claim, end)) =
+            self.claim_stored(id)?.filter(|(_, end)| end.info().position() == seen)
+        else {
+            return Ok(false);
+        };
+        let head = Head { identity: root.files.random()?, ..Head::clone(&end.opened.head) };
+        let mut draft = Draft::begin(
+            root,
+            &claim.instance,
+            &head,
+            claim.instance.new_lease(),
+            root.files.now_us(),
+        )?;
+        add(&mut draft, &mut Framer::for_appends(root.config.frame_bytes), bytes, count)?;
+        self.swap(&claim, end, draft)?;
+        collect::erase(root, claim.folder.key)?;
+        Ok(true)
+    }
+
+    /// Rewrites a log in large frames. `false` if that is how it stands.
+    pub fn compact(&self, id: &[u8]) -> Result<bool> {
+        let root = &*self.root;
+        let (claim, end) = self.claim_stored(id)?.ok_or(Error::NotFound)?;
+        if end.closed
+            && end.opened.strays.is_empty()
+            && end.opened.last.lease == LeaseId::COMPACTION
+        {
+            return Ok(false);
+        }
+        let info = end.info();
+        let mut draft = Draft::begin(
+            root,
+            &claim.instance,
+            &info.head,
+            LeaseId::COMPACTION,
+            info.state.time_us,
+        )?;
+        let mut framer = Framer::for_compaction(root.config.compact_frame_bytes);
+        self.copy(id, info.position(), info.state.count, &mut draft, &mut framer)?;
+        if draft.tail.pen.state != info.state {
+            return Err(Error::corrupt(
+                &claim.folder.path,
+                0,
+                0,
+                "the events do not match their digest",
+            ));
+        }
+        self.swap(&claim, end, draft)?;
+        Ok(true)
+    }
+
+    /// Erases a session, but with `seen` only if it stands exactly there.
+    pub fn delete(&self, id: &[u8], seen: Option<Position>) -> Result<bool> {
+        let root = &*self.root;
+        root.check_format()?;
+        if root.files.stat(&root.layout.sessions)?.is_none() {
+            return Ok(false);
+        }
+        let claim = self.instance()?.claim(root.layout.folder_of(id))?;
+        if seen.is_some()
+            && end::find(root, &claim.folder, Purpose::Read)?.map(|end| end.info().position())
+                != seen
+        {
+            return Ok(false);
+        }
+        let trash = claim.instance.trash_entry(root);
+        let existed = if_present(root.files.rename(&claim.folder.path, &trash))?.is_some();
+        if !existed && root.exists(&claim.folder)? {
+            return Err(Error::os("find", &root.layout.trash, libc::ENOENT));
+        }
+        // The rest runs for an absent session too, to finish a delete that was killed.
+        root.files.sync_folder(&root.layout.sessions, Barrier::Deletion)?;
+        root.files.remove(&trash)?;
+        collect::erase(root, claim.folder.key)?;
+        self.inbox.post(|mail| mail.collect |= existed);
+        Ok(existed)
+    }
+
+    /// Adds the first `count` events of a session to a draft.
+    fn copy(
+        &self,
+        id: &[u8],
+        seen: Position,
+        count: u64,
+        draft: &mut Draft<'_>,
+        framer: &mut Framer,
+    ) -> Result<()> {
+        let mut slice = self.read(id, 0, count, seen)?;
+        loop {
+            add(draft, framer, &slice.bytes, slice.seqs.end - slice.seqs.start)?;
+            let Some(cursor) = slice.more else { return Ok(()) };
+            slice = self.read_more(cursor)?;
+        }
+    }
+
+    /// Puts a draft's segments in place of a session's. Renaming the first one commits.
+    fn swap(&self, claim: &Claim, mut old: End, mut draft: Draft<'_>) -> Result<()> {
+        let (root, folder) = (&*self.root, &claim.folder);
+        let files = &root.files;
+        files.sync(&draft.tail.file(files)?, Barrier::ReplacementSegment)?;
+        claim.instance.check(root)?;
+        // The session's own name may be unsynced, and an earlier swap unfinished.
+        repair::take_over(root, claim, &mut old)?;
+        let marker = draft.tail.pen.place.marker;
+        for &first_seq in draft.tail.segments.iter().rev() {
+            if first_seq == 0 && draft.tail.segments.len() > 1 {
+                files.sync_folder(&folder.path, Barrier::ReplacementNames)?;
+            }
+            let place = Place { marker, first_seq };
+            files.rename(
+                &draft.scratch.path.join(names::segment_name(place)),
+                &folder.segment(place),
+            )?;
+        }
+        files.sync_folder(&folder.path, Barrier::Replacement)?;
+        draft.tail.moved_to(&folder.segment(draft.tail.pen.place));
+        draft.tail.write_trailer(files, Kind::Close);
+        self.inbox.post(|mail| mail.collect = true);
+        for &first_seq in old.extent.segments.iter().skip(1) {
+            files.remove(&folder.segment(Place { marker: old.extent.marker, first_seq }))?;
+        }
+        files.sync_folder(&folder.path, Barrier::ReplacedSegments)
+    }
+}
+
+fn add(draft: &mut Draft<'_>, framer: &mut Framer, bytes: &[u8], count: u64) -> Result<()> {
+    let state: State = draft.tail.pen.state;
+    let chunks = events::split(bytes, count, state, framer.frame_bytes).ok_or_else(|| {
+        Error::corrupt(&draft.tail.path, 0, state.count, "an event cannot be decoded")
+    })?;
+    chunks.into_iter().try_for_each(|chunk| draft.write(framer, &[Arc::new(chunk)]))
+}

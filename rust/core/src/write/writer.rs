@@ -1,0 +1,115 @@
+//! A caller's end of a lease. No method waits for the disk.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::inbox::Inbox;
+use super::lease::{Done, Lease, Phase, Queue};
+use crate::error::{Error, Result};
+use crate::format::{State, events};
+use crate::read::root::Root;
+use crate::read::view::Info;
+
+/// Dropping it closes the lease.
+pub struct Writer {
+    /// The session when it was claimed.
+    pub info: Info,
+    /// The size of the torn tail that was cut then.
+    pub discarded_bytes: u64,
+    /// Whether the store is on FUSE or 9p, the first time that this is said.
+    pub relayed_filesystem: bool,
+    pub(crate) lease: Arc<Lease>,
+    pub(crate) root: Arc<Root>,
+    pub(crate) inbox: Arc<Inbox>,
+}
+
+impl Writer {
+    /// Queues `count` encoded events as one batch. `false` if the buffer is full, unless `force`.
+    pub fn append(&self, bytes: &[u8], count: u64, force: bool) -> Result<bool> {
+        let config = &self.root.config;
+        let mut queue = self.lease.queue.lock();
+        check_open(&queue)?;
+        if count == 0 {
+            return Ok(true);
+        }
+        if !force && self.inbox.pending_bytes() >= config.buffer_bytes_max {
+            return Ok(false);
+        }
+        let state =
+            State { time_us: self.root.files.now_us().max(queue.state.time_us), ..queue.state };
+        let chunks = events::split(bytes, count, state, config.frame_bytes).ok_or_else(|| {
+            Error::os("split the events for", &self.lease.folder.path, libc::EINVAL)
+        })?;
+        queue.state = chunks.last().map_or(state, |chunk| chunk.after);
+        queue.chunks.extend(chunks.into_iter().map(Arc::new));
+        queue.bytes += bytes.len();
+        queue.touched = true;
+        let pending = self.inbox.pending_bytes.fetch_add(bytes.len(), Relaxed) + bytes.len();
+        let hurry = pending >= config.buffer_bytes_max / 4;
+        let newly_dirty = !std::mem::replace(&mut queue.in_dirty_list, true);
+        drop(queue);
+        if newly_dirty || hurry {
+            self.inbox.post(|mail| {
+                mail.dirty.extend(newly_dirty.then(|| Arc::clone(&self.lease)));
+                mail.hurry |= hurry;
+            });
+        }
+        Ok(true)
+    }
+
+    /// Completes when the buffer is not full, or with the error that keeps it full.
+    pub fn room(&self, done: Done<()>) {
+        // A lease that is open keeps the committer running, until the lock is let go.
+        let queue = self.lease.queue.lock();
+        match check_open(&queue) {
+            Ok(()) => self.inbox.post(|mail| mail.room_waiters.push(done)),
+            refused => done(refused),
+        }
+    }
+
+    pub fn flush(&self, done: Done<()>) {
+        let mut queue = self.lease.queue.lock();
+        if let Err(error) = check_open(&queue) {
+            return done(Err(error));
+        }
+        self.inbox.flushes.fetch_add(1, Relaxed);
+        queue.touched = true;
+        queue.flushers.push(done);
+        make_ready(&self.inbox, &self.lease, &mut queue);
+    }
+
+    /// Flushes and releases the session. A later call waits for the first, and never fails.
+    pub fn close(&self, done: Done<()>) {
+        close(&self.inbox, &self.lease, done);
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.close(Box::new(drop));
+    }
+}
+
+pub fn close(inbox: &Inbox, lease: &Arc<Lease>, done: Done<()>) {
+    let mut queue = lease.queue.lock();
+    if queue.phase == Phase::Closed {
+        return done(Ok(()));
+    }
+    queue.phase = Phase::Closing;
+    queue.closers.push(done);
+    make_ready(inbox, lease, &mut queue);
+}
+
+fn make_ready(inbox: &Inbox, lease: &Arc<Lease>, queue: &mut Queue) {
+    if !std::mem::replace(&mut queue.in_ready_list, true) {
+        inbox.post(|mail| mail.ready.push(Arc::clone(lease)));
+    }
+}
+
+fn check_open(queue: &Queue) -> Result<()> {
+    match (&queue.lost, queue.phase) {
+        (Some(error), _) => Err(error.clone()),
+        (None, Phase::Open) => Ok(()),
+        (None, _) => Err(Error::Closed),
+    }
+}
