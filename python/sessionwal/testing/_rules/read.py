@@ -1,6 +1,7 @@
 """`read`, `tail`, `events` and `follow`: which events they give, and how fresh those are."""
 
 import asyncio
+import tracemalloc
 from typing import Any
 
 from sessionwal import SessionHandleClosedError, SessionPersistenceNotFoundError
@@ -129,6 +130,27 @@ async def events_can_be_left_and_interleaved(rig: Rig) -> None:
         same([await anext(first), await anext(second)], [whole[seq], whole[150 + seq]])
     await log.close()
     same((await rig.other.open("s", "write")).next_seq, 300)
+
+
+async def events_tail_stat_and_list_do_not_load_the_whole_log(rig: Rig) -> None:
+    text = "x" * (1 << 18)
+    async with await rig.writer("s") as log:
+        for seq in range(192):
+            await log.append(events(seq, seq + 1, text))
+    was_tracing = tracemalloc.is_tracing()
+    tracemalloc.start()
+    try:
+        tracemalloc.reset_peak()
+        before, _ = tracemalloc.get_traced_memory()
+        log = await rig.other.open("s", "read")
+        same([each["seq"] async for each in log.events()], list(range(192)))
+        same((await log.tail(1)).events, events(191, 192, text))
+        same([(await rig.other.stat("s")).event_count, len(await rig.other.list())], [192, 1])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        if not was_tracing:
+            tracemalloc.stop()
+    expect(peak - before < 24 << 20, f"a log of 48 MiB took {peak - before >> 20} MiB of memory")
 
 
 async def follow_gives_old_then_new_events_once_each(rig: Rig) -> None:
