@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benches` compares stores; `pytest benches` times single operations."""
