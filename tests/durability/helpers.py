@@ -1,0 +1,77 @@
+"""Small steps that many of these tests share."""
+
+import asyncio
+import os
+import time
+
+from sessionwal import SessionPersistence, new_header
+
+MIB = 1 << 20
+PATIENCE_SECONDS = 60
+"""What takes longer than this has hung."""
+
+
+def events(start, stop, data="hello"):
+    return [{"type": "message", "seq": seq, "data": data} for seq in range(start, stop)]
+
+
+async def writer(store, session_id="s", count=1):
+    """A write handle on a new session whose first `count` events are flushed."""
+    log = await store.create(new_header(session_id))
+    await log.append(events(0, count))
+    await log.flush()
+    return log
+
+
+async def put(log, data="hello"):
+    """Append one event and flush it."""
+    await log.append(events(log.next_seq, log.next_seq + 1, data))
+    await log.flush()
+
+
+async def read(store, session_id="s"):
+    async with await store.open(session_id, "read") as log:
+        return (await log.read()).events
+
+
+async def stored(root, session_id="s"):
+    """What the files hold, on which both backends must agree."""
+    found = []
+    for backend in "native", "pure":
+        async with SessionPersistence(root, backend=backend, io="pwrite") as store:
+            found.append(await read(store, session_id))
+    agree = found[0] == found[1]
+    assert agree, [len(each) for each in found]
+    return found[0]
+
+
+async def failure_of(call):
+    """The exception that an awaitable raises, or `None`."""
+    try:
+        await call
+    except Exception as error:
+        return error
+    return None
+
+
+async def until(holds):
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while not holds():
+            await asyncio.sleep(0.002)
+
+
+def segment_of(root, session_id="s"):
+    (segment,) = root.glob(f"sessions/{session_id}-*/*.seg")
+    return segment
+
+
+def resources():
+    """How many descriptors and threads this process has."""
+    return {kind: len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")}
+
+
+def wait_for_resources(expected):
+    deadline = time.monotonic() + 10
+    while (held := resources()) != expected:
+        assert time.monotonic() < deadline, f"leaked: {held}, where there were {expected}"
+        time.sleep(0.002)

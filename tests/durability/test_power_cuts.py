@@ -1,0 +1,145 @@
+"""Power cuts on real file systems. `SESSIONWAL_POWER_CUTS=200` runs that many trials."""
+
+import asyncio
+import ctypes
+import mmap
+import os
+import random
+import shutil
+import time
+
+import pytest
+
+from sessionwal import SessionPersistence, SessionPersistenceCorruptionError
+from tests.durability.helpers import events, put, stored, writer
+from tests.durability.images import FILESYSTEMS
+from tests.durability.ledger import BrokenPromise, Ledger, Reporter, torn_tails
+from tests.durability.processes import Child
+from tests.durability.seccomp import libc
+from tests.durability.workload import WORKLOADS, write
+from tests.support.backends import FILE_BACKENDS, options_for
+
+_WRITE_AND_WAIT = 7
+
+
+def trials():
+    """Any 36 in a row have every combination. The first 12 have every workload for each writer."""
+    for seed in range(int(os.environ.get("SESSIONWAL_POWER_CUTS", "12"))):
+        way, filesystem = list(FILE_BACKENDS)[seed % 3], list(FILESYSTEMS)[seed // 3 % 3]
+        yield way, filesystem, list(WORKLOADS)[seed % 4], seed
+
+
+def write_until_killed(root, options, workload, ledger, chance, *, promises, prepare=int):
+    reading, writing = os.pipe()
+    seed, enough = chance.random(), ledger.promises + promises
+
+    def work():
+        store = SessionPersistence(root, **options)
+        prepare()
+        return write(store, workload, seed, Reporter(writing))
+
+    with open(reading, "rb") as lines, Child(work) as child:
+        os.close(writing)
+        while ledger.promises < enough:
+            ledger.enter(lines.readline() or child.join())
+        time.sleep(chance.random() / 200)
+        child.kill()
+        assert child.output() == ""
+        for line in lines:
+            ledger.enter(line)
+
+
+def write_back_at_random(root, chance):
+    """Send some unsynced pages to the device, as the kernel may at any time and in any order."""
+    for path in sorted(filter(os.path.isfile, root.rglob("*"))):
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for _ in range(chance.randrange(6)):
+                start = max(0, size - chance.randrange(1 << chance.randrange(10, 21)))
+                span = map(ctypes.c_int64, (start, mmap.PAGESIZE * chance.choice([1, 1, 16])))
+                assert libc.sync_file_range(file.fileno(), *span, _WRITE_AND_WAIT) == 0
+    # Another program's sync commits the sizes and names that are pending.
+    with (root.parent / "bystander").open("ab", buffering=0) as file:
+        file.write(b"x")
+        os.fsync(file.fileno())
+
+
+@pytest.mark.parametrize(("way", "filesystem", "workload", "seed"), list(trials()))
+def test_every_promise_outlives_two_power_cuts(
+    image, record_property, way, filesystem, workload, seed
+):
+    root, ledger, chance = image.format(filesystem), Ledger(), random.Random(seed)
+    workload = WORKLOADS[workload]
+
+    def live(way, promises):
+        write_until_killed(root, options_for(way), workload, ledger, chance, promises=promises)
+
+    def cut():
+        if chance.random() < 0.6:
+            write_back_at_random(root, chance)
+        image.cut_power("ro")
+        asyncio.run(ledger.audit(root))
+        record_property("torn tails", asyncio.run(torn_tails(root)))
+
+    live(way, chance.randint(1, workload.promises))
+    if chance.random() < 0.3:  # Another process takes over, with the page cache still there.
+        live(chance.choice(list(FILE_BACKENDS)), chance.randint(1, 2 * workload.sessions))
+    cut()
+    image.make_writable()
+    # The second cut comes while sessions are being recovered, or after.
+    soon = chance.choice([workload.sessions, workload.promises // 4])
+    live(chance.choice([way, *FILE_BACKENDS]), chance.randint(1, soon))
+    cut()
+    record_property("promises", ledger.promises)
+
+
+@pytest.mark.parametrize(("way", "filesystem"), list(zip(FILE_BACKENDS, FILESYSTEMS, strict=True)))
+def test_a_writer_whose_syncs_do_nothing_is_caught(image, tap, way, filesystem):
+    root, ledger, options = image.format(filesystem), Ledger(), options_for(way)
+
+    def skip_syncs():
+        tap.install()
+        tap.on("sync", "*", lambda call: call.answer(0))
+
+    write_until_killed(
+        root, options, WORKLOADS["crowd"], ledger, random.Random(0), promises=99, prepare=skip_syncs
+    )
+    image.cut_power("ro")
+    with pytest.raises((BrokenPromise, SessionPersistenceCorruptionError)):
+        asyncio.run(ledger.audit(root))
+
+
+async def flush_together_and_die(root, options, last_words=None):
+    store = SessionPersistence(root, **options)
+    logs = [await writer(store, f"s{n}") for n in range(32)]
+    for _ in range(3):
+        await asyncio.gather(*(put(log, f"from {log.id}.") for log in logs))
+    if last_words:
+        await last_words(store, logs)
+    os._exit(0)
+
+
+def test_the_journal_alone_carries_shared_flushes_over_a_cut(image, native_options):
+    root = image.format("ext4")
+    with Child(flush_together_and_die, root, native_options) as child:
+        child.join()
+    image.cut_power()
+    for n in range(32):
+        assert asyncio.run(stored(root, f"s{n}")) == events(0, 1) + events(1, 4, f"from s{n}.")
+    shutil.rmtree(root / "journals")
+    assert min(len(asyncio.run(stored(root, f"s{n}"))) for n in range(32)) < 4
+
+
+@pytest.mark.parametrize("filesystem", FILESYSTEMS)
+def test_erased_events_stay_erased_over_a_cut(image, options, filesystem):
+    async def erase(store, logs):
+        await asyncio.gather(logs[10].close(), logs[11].close())
+        assert await store.delete("s10")
+        assert await store.replace("s11", [], revision=(await store.stat("s11")).revision)
+
+    root = image.format(filesystem)
+    with Child(flush_together_and_die, root, options, erase) as child:
+        child.join()
+    image.cut_power("ro")
+    everything = b"".join(path.read_bytes() for path in root.rglob("*") if path.is_file())
+    assert [b"from s%d." % n in everything for n in (10, 11, 12)] == [False, False, True]
