@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from concurrent import futures
 
 import pytest
 
@@ -128,8 +129,8 @@ async def test_an_event_just_under_the_limit_is_taken(store):
 async def test_oversized_input_is_refused_and_stores_nothing(store):
     log = await flushed_writer(store, "s")
     text = "x" * (64 * MIB)
-    # 2**60 items made of 60 lists: a store that walked them all would never answer.
-    bomb = [0]
+    # 2**60 strings in 61 lists: a store that walked them all would never answer.
+    bomb = ["x" * 1000]
     for _ in range(60):
         bomb = [bomb, bomb]
     for batch, words in (
@@ -176,6 +177,36 @@ async def test_the_store_names_each_session_that_fails_and_stores_the_rest(
     async with SessionPersistence(root, **options) as other:
         assert (await other.stat("fine")).event_count == 2
     await asyncio.gather(*(log.close() for log in logs), return_exceptions=True)
+
+
+async def doomed_writer(store, root):
+    log = await flushed_writer(store, "s")
+    shutil.rmtree(folder_of(root, "s"))
+    await log.append([event(1)])
+    return log
+
+
+async def test_a_flush_on_another_thread_does_not_take_the_failure_of_a_close(store, root):
+    log = await doomed_writer(store, root)
+    revoke = log._revoke
+
+    def revoke_and_let_a_flush_in(*arguments):
+        del log._revoke
+        revoke(*arguments)
+        futures.wait([pool.submit(asyncio.run, store.flush())], timeout=0.2)
+
+    log._revoke = revoke_and_let_a_flush_in
+    with futures.ThreadPoolExecutor(1) as pool, pytest.raises(SessionOwnershipLostError):
+        await log.close()
+
+
+async def test_the_failure_of_a_cancelled_close_is_logged(store, root, caplog):
+    closing = asyncio.create_task((await doomed_writer(store, root)).close())
+    await asyncio.sleep(0)
+    closing.cancel()
+    await asyncio.wait([closing])
+    assert closing.cancelled()
+    assert "session 's' can no longer be written" in caplog.text
 
 
 async def test_a_lost_tail_ends_its_readers_and_its_revision(store, root):

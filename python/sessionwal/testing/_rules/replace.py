@@ -35,6 +35,15 @@ async def can_leave_an_empty_log(rig: Rig) -> None:
     same(await read(rig.other, "s"), [])
 
 
+async def leaves_no_more_events_inherited_than_there_are(rig: Rig) -> None:
+    await rig.stored("parent", 3)
+    await (await rig.store.fork("parent", new_header("s"))).close()
+    await rig.store.replace("s", events(0, 1), revision=await _revision(rig))
+    async with await rig.other.open("s", "write") as log:
+        await log.append(events(1, 5))
+    same((await rig.store.open("s", "read")).inherited_event_count, 1, "inherited_event_count")
+
+
 async def always_changes_the_revision(rig: Rig) -> None:
     await rig.stored("s", 3)
     before = await _revision(rig)
