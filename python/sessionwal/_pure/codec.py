@@ -6,7 +6,7 @@ The library takes and gives more kinds of value than the format allows, so both 
 import gc
 import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import msgpack
@@ -22,7 +22,7 @@ _DECODED_KINDS = frozenset({dict, list, str, int, float, bool, type(None), bytes
 
 
 class PureCodec:
-    def encode(self, values: Sequence[Any], value_bytes_max: int, bytes_max: int) -> bytes | None:
+    def encode(self, values: list[Any], value_bytes_max: int, bytes_max: int) -> bytes | None:
         try:
             _bytes_min(values, 0, min(bytes_max, (value_bytes_max + 1) * len(values)), {})
         except ValueError:

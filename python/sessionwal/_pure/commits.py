@@ -18,7 +18,7 @@ _BACKGROUND_SECONDS = 0.1
 
 
 def outcomes(waiters: list[Future[None]], error: Exception | None) -> list[Outcome]:
-    return [(waiter, copy.copy(error)) for waiter in waiters]
+    return [(waiter, error and copy.copy(error)) for waiter in waiters]
 
 
 class Committers:

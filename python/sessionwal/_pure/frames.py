@@ -24,6 +24,7 @@ _PLACE = struct.Struct("<QQ")
 _HEAD = struct.Struct("<QQI")
 _RAW_BYTES_MAX = 256 << 20
 _COMPRESSED_BYTES_MIN = 256
+_UNPROVEN_BYTES_MAX = 2 << 20
 
 
 class Header(NamedTuple):
@@ -138,7 +139,14 @@ def decompress(header: Header, payload: bytes) -> bytes | None:
         # The library allocates whatever size a zstd frame declares, regardless of the limit.
         if zstandard.frame_content_size(payload) not in (header.raw, -1):
             return None
+        if header.raw > _UNPROVEN_BYTES_MAX and not _expands_to(payload, header.raw):
+            return None
         raw = _zstd.decompressor.decompress(payload, header.raw, allow_extra_data=False)
     except zstandard.ZstdError:
         return None
     return raw if len(raw) == header.raw else None
+
+
+def _expands_to(payload: bytes, size: int) -> bool:
+    """Whether there are at least `size` bytes, found out without holding them."""
+    return _zstd.decompressor.stream_reader(payload).seek(size) == size

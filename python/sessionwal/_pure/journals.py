@@ -5,7 +5,7 @@ import os
 import struct
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO, NamedTuple
 
 from crc32c import crc32c
@@ -36,14 +36,15 @@ class Record(NamedTuple):
     crc: int
 
 
-Records = dict[bytes, dict[int, list[Record]]]
-"""A journal's records by session key and token."""
-
-
 @dataclass(slots=True)
 class Index:
-    records: Records
+    """Where everything in one journal is."""
+
     stamp: tuple[int, ...]
+    records: dict[bytes, dict[int, list[Record]]] = field(default_factory=dict)
+    """By session key and token."""
+    litter: list[tuple[int, int]] = field(default_factory=list)
+    """The position and length of what is neither a valid record nor zeros."""
     needed_by: list[tuple[str, int]] | None = None
     """The folders and tokens that may still need the journal, once a collection has looked."""
 
@@ -70,11 +71,11 @@ class Journals:
 
     def index(self, journal: Journal, file: BinaryIO) -> Index:
         if journal not in self._dead and self._locks.is_alive(journal.instance):
-            return Index(_parse(journal, file), ())
+            return replace(_parse(journal, file), litter=[])  # That may be a write under way.
         with self._lock:
-            index, stamp = self._dead.get(journal), _stamp(file)
-            if index is None or index.stamp != stamp:
-                index = self._dead[journal] = Index(_parse(journal, file), stamp)
+            index = self._dead.get(journal)
+            if index is None or index.stamp != _stamp(file):
+                index = self._dead[journal] = _parse(journal, file)
             return index
 
     def load(self, key: bytes, lease: tuple[int, int]) -> Iterator[tuple[Record, bytes]]:
@@ -94,13 +95,18 @@ class Journals:
         for journal in self.listing():
             with contextlib.suppress(FileNotFoundError), open(journal.path, "r+b") as file:
                 index = self.index(journal, file)
-                if key not in index.records:
+                # Litter may be a record of this session whose header was torn.
+                spans = index.litter + [
+                    (record.position, record.length)
+                    for records in index.records.get(key, {}).values()
+                    for record in records
+                ]
+                if not spans:
                     continue
-                for records in index.records[key].values():
-                    for record in records:
-                        self._disk.write(file.fileno(), bytes(record.length), record.position)
-                index.stamp = _stamp(file)  # No header has changed.
+                for position, length in spans:
+                    self._disk.write(file.fileno(), bytes(length), position)
                 self._disk.sync(file.fileno(), journal.path)
+                index.stamp, index.litter = _stamp(file), []  # No valid header has changed.
 
 
 def _stamp(file: BinaryIO) -> tuple[int, ...]:
@@ -108,26 +114,29 @@ def _stamp(file: BinaryIO) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _parse(journal: Journal, file: BinaryIO) -> Records:
-    records: Records = {}
+def _parse(journal: Journal, file: BinaryIO) -> Index:
+    index = Index(_stamp(file))
     needle = journal.instance.to_bytes(8, "little")
     size = os.fstat(file.fileno()).st_size
     position = 0
-    while position + _HEADER_BYTES <= size:
+    while position < size:
         file.seek(position)
         header = file.read(_HEADER_BYTES)
-        if _is_valid(header, journal, position):
+        if position + _HEADER_BYTES <= size and _is_valid(header, journal, position):
             _, key, token, length, segment, offset, crc = _FIELDS.unpack_from(header)
             position += _HEADER_BYTES
             # A torn record is cut to what is there, which fails its checksum.
             record = Record(segment, offset, position, min(length, size - position), crc)
-            records.setdefault(key, {}).setdefault(token, []).append(record)
-            position += length
+            index.records.setdefault(key, {}).setdefault(token, []).append(record)
         else:
-            file.seek(position + 1)
-            found = file.read(_BLOCK_BYTES + len(needle)).find(needle)
-            position += 1 + (found if found >= 0 else _BLOCK_BYTES)
-    return records
+            file.seek(position)
+            block = file.read(_BLOCK_BYTES + len(needle))
+            found = block.find(needle, 1)
+            length = found if found > 0 else min(_BLOCK_BYTES, size - position)
+            if block.count(0, 0, length) != length:
+                index.litter.append((position, length))
+        position += length
+    return index
 
 
 def _is_valid(header: bytes, journal: Journal, position: int) -> bool:

@@ -145,7 +145,7 @@ class Lease:
             self._trail(MARK)
 
     def _append(self, batch: Batch) -> None:
-        tip = self.tip._replace(time=batch.time)
+        tip = Tip(*self.tip[:-1], batch.time)
         stop = tip.seq + batch.events
         for data, count in codec.split(batch.data, batch.events, FRAME_BYTES):
             tip = self._write(BATCH if tip.seq + count == stop else PART, tip, data, count)

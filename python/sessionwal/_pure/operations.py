@@ -134,7 +134,8 @@ class Operations:
 
     def _swap(self, claim: Claim, log: Log, events: bytes, count: int) -> None:
         files, now = self._files, now_us()
-        head = Head(secrets.randbits(64), log.head.session)
+        old = log.head.session
+        head = Head(secrets.randbits(64), old._replace(inherited=min(old.inherited, count)))
         runs = codec.split(events, count, FRAME_BYTES) if count else ()
         with files.trash.scratch(claim.instance) as built:
             lease = Lease.build(files, claim, built, head, now, (Batch(*run, now) for run in runs))
