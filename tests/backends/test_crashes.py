@@ -1,0 +1,123 @@
+"""Files that a real writer made, as a crash or a bad disk would leave them."""
+
+import shutil
+
+import pytest
+
+from sessionwal import SessionPersistence, SessionPersistenceCorruptionError, new_header
+from tests.backends.helpers import (
+    NATIVE,
+    PURE,
+    Corrupt,
+    OtherProcess,
+    Whole,
+    events,
+    read_all,
+    store_batches,
+    verdict,
+)
+from tests.support import frames
+from tests.support.frames import BATCH, FIRST_SEGMENT, PART
+
+SMALL_BATCH = events(10, 12)
+BATCH_OF_PARTS = [{"type": "long", "seq": seq, "data": "x" * 100_000} for seq in (10, 11)]
+
+
+@pytest.mark.parametrize("batch", [SMALL_BATCH, BATCH_OF_PARTS], ids=["one frame", "parts"])
+async def test_a_log_cut_at_every_byte_of_its_last_batch(root, options, batch):
+    await store_batches(root, options, [events(0, 4), events(4, 10), batch])
+    (segment,) = frames.segments_of(root, "s")
+    whole = segment.read_bytes()
+    last = [frame for frame in frames.frames_of(segment) if frame.count and frame.seq >= 10]
+    assert [frame.kind for frame in last] == ([BATCH] if batch is SMALL_BATCH else [PART, BATCH])
+    async with SessionPersistence(root, **options) as store:
+        for size in range(last[0].offset, last[-1].end + 1):
+            segment.write_bytes(whole[:size])
+            kept = events(0, 10) + (batch if size == last[-1].end else [])
+            assert await read_all(store) == kept
+            async with await store.open("s", "write") as log:
+                await log.append(more := events(len(kept), len(kept) + 1))
+            assert await read_all(store) == kept + more
+
+
+async def test_every_flipped_byte_of_flushed_data_is_reported_with_its_place(root, options):
+    await store_batches(root, options, [events(0, 1), events(1, 3), events(3, 4)])
+    (segment,) = frames.segments_of(root, "s")
+    async with SessionPersistence(root, **options) as store:
+        for frame in frames.frames_of(segment)[:-1]:
+            for offset in range(frame.offset, frame.end):
+                frames.flip(segment, offset)
+                with pytest.raises(SessionPersistenceCorruptionError) as caught:
+                    await read_all(store)
+                error = caught.value
+                assert (error.session_id, error.path) == ("s", str(segment))
+                assert (error.offset, error.seq) == (frame.offset, frame.seq)
+                frames.flip(segment, offset)
+        assert await read_all(store) == events(0, 4)
+
+
+@pytest.mark.parametrize("seq", [2, 4])
+async def test_a_flipped_byte_is_no_torn_tail_though_the_writer_was_killed(root, options, seq):
+    with OtherProcess(root, options) as writer:
+        writer.call("create", "s")
+        writer.call("rounds_then_die", 5)
+    (segment,) = frames.segments_of(root, "s")
+    (frame,) = [frame for frame in frames.frames_of(segment) if frame.count and frame.seq == seq]
+    frames.flip(segment, frame.end - 1)
+    assert await verdict(root, options) == Corrupt(FIRST_SEGMENT, frame.offset, seq)
+
+
+async def test_zeros_in_the_middle_are_corruption(root, options):
+    await store_batches(root, options, [events(seq, seq + 1) for seq in range(100)])
+    (segment,) = frames.segments_of(root, "s")
+    (frame,) = [frame for frame in frames.frames_of(segment) if frame.seq == 40]
+    frames.overwrite(segment, frame.offset + 10, bytes(512))
+    assert await verdict(root, options) == Corrupt(FIRST_SEGMENT, frame.offset, 40)
+
+
+async def test_a_segment_cut_back_to_its_last_direct_sync_is_made_whole(root, options):
+    names = [f"s{index}" for index in range(8)]
+    with OtherProcess(root, NATIVE) as writer:
+        for name in names:
+            writer.call("create", name)
+        writer.call("rounds_then_die", 20)
+    journaled = {r.key for path in frames.journals_of(root) for _, r in frames.records_of(path)}
+    lost_bytes = 0
+    for name in names:
+        if frames.key_of(name) in journaled:
+            (segment,) = frames.segments_of(root, name)
+            lost_bytes += segment.stat().st_size - (synced := last_direct_sync(root, name))
+            frames.cut(segment, synced)
+    assert lost_bytes > 0
+    async with SessionPersistence(root, **options) as store:
+        assert [session.event_count for session in await store.list()] == [20] * len(names)
+    for name in names:
+        assert await verdict(root, options, name) == Whole(events(0, 20))
+
+
+def last_direct_sync(root, name):
+    """Where the unbroken run of records begins that reaches the end of a session's segment."""
+    starts = {
+        record.offset + len(record.data): record.offset
+        for journal in frames.journals_of(root)
+        for _, record in frames.records_of(journal)
+        if record.key == frames.key_of(name)
+    }
+    (segment,) = frames.segments_of(root, name)
+    offset = max(frame.end for frame in frames.frames_of(segment) if frame.count)
+    while offset in starts:
+        offset = starts[offset]
+    return offset
+
+
+@pytest.mark.parametrize("writing", [NATIVE, PURE], ids=["native", "pure"])
+async def test_a_copy_of_a_live_store_has_every_flushed_event(root, tmp_path, options, writing):
+    async with SessionPersistence(root, **writing) as store:
+        logs = [await store.create(new_header(name)) for name in "abc"]
+        for seq in range(5):
+            for log in logs:
+                await log.append(events(seq, seq + 1))
+            await store.flush()
+        shutil.copytree(root / "sessions", tmp_path / "copy" / "sessions")
+    for name in "abc":
+        assert (await verdict(tmp_path / "copy", options, name)).events == events(0, 5)

@@ -1,0 +1,293 @@
+"""The pure engine when system calls fail or stall, and when its files are taken from it."""
+
+import asyncio
+import errno
+import fcntl
+import os
+import shutil
+import threading
+
+import pytest
+
+from sessionwal import (
+    SessionFormatUnsupportedError,
+    SessionOwnershipLostError,
+    SessionPersistence,
+    SessionPersistenceNotFoundError,
+    new_header,
+)
+from sessionwal._engine import BUFFER_BYTES_MAX
+from sessionwal._pure import disk
+from tests.backends.helpers import (
+    PURE,
+    contents,
+    events,
+    noisy_events,
+    read_all,
+    stored_events,
+    wait_until,
+)
+from tests.support import frames
+
+
+@pytest.fixture
+async def store(root):
+    async with SessionPersistence(root, **PURE) as store:
+        yield store
+
+
+@pytest.fixture
+async def log(store):
+    """A writer with two flushed events."""
+    log = await store.create(new_header("s"))
+    await log.append(events(0, 2))
+    await log.flush()
+    return log
+
+
+def fail(code):
+    def call(*_):
+        raise OSError(code, os.strerror(code))
+
+    return call
+
+
+def fill_disk(patch, free_bytes):
+    """Writes are cut short once they have used `free_bytes`, and fail after that."""
+    pwrite = os.pwrite
+
+    def limited(fd, data, offset):
+        nonlocal free_bytes
+        if not free_bytes:
+            fail(errno.ENOSPC)()
+        written = pwrite(fd, data[:free_bytes], offset)
+        free_bytes -= written
+        return written
+
+    patch.setattr(os, "pwrite", limited)
+
+
+async def raises_errno(code, call):
+    with pytest.raises(OSError) as caught:
+        await call
+    assert caught.value.errno == code
+    return caught.value
+
+
+async def assert_lost(log):
+    for call in log.flush(), log.append(events(log.next_seq, log.next_seq + 1)), log.close():
+        with pytest.raises(SessionOwnershipLostError):
+            await call
+
+
+@pytest.mark.parametrize("free_bytes", [0, 30, 150_000, 250_000])
+@pytest.mark.parametrize("stored", [0, 2], ids=["new", "stored"])
+@pytest.mark.parametrize("can_truncate", [True, False])
+async def test_a_failed_write_keeps_its_events_for_the_next_flush(
+    root, store, stored, free_bytes, can_truncate
+):
+    log = await store.create(new_header("s"))
+    if stored:
+        await log.append(events(0, stored))
+        await log.flush()
+    more = noisy_events(stored, stored + 4, 100_000)
+    with pytest.MonkeyPatch.context() as patch:
+        fill_disk(patch, free_bytes)
+        if not can_truncate:
+            patch.setattr(os, "ftruncate", fail(errno.ENOSPC))
+        await log.append(more[:1])
+        await log.append(more[1:])
+        await raises_errno(errno.ENOSPC, log.flush())
+        assert (await log.read()).events == events(0, stored) + more
+        assert (await store.stat("s")).event_count == stored + 4
+        if stored:
+            kept = more[:1] if free_bytes > 100_000 else []
+            assert await stored_events(root, PURE) == events(0, stored) + kept
+    await log.close()
+    assert await stored_events(root, PURE) == events(0, stored) + more
+    assert frames.frames_of(frames.segments_of(root, "s")[0])[-1].kind == frames.CLOSE
+    assert store.stats()["pending_bytes"] == 0
+    assert not any((root / "trash").iterdir())
+
+
+async def test_a_close_that_cannot_write_raises_and_releases(store, log, monkeypatch):
+    fill_disk(monkeypatch, 0)
+    await log.append(events(2, 3))
+    await raises_errno(errno.ENOSPC, log.close())
+    assert store.stats()["pending_bytes"] == 0
+    assert await read_all(store) == events(0, 2)
+    assert await store.delete("s")
+
+
+async def test_a_full_buffer_waits_for_room_or_for_the_error_that_keeps_it_full(store, log):
+    large = [{"type": "t", "seq": 2, "data": "x" * BUFFER_BYTES_MAX}]
+    with pytest.MonkeyPatch.context() as patch:
+        fill_disk(patch, 0)
+        await log.append(large)
+        await raises_errno(errno.ENOSPC, log.append(events(3, 4)))
+        assert log.next_seq == 3
+    await log.append(events(3, 4))
+    assert store.stats()["pending_bytes"] < 100
+    assert (await log.read(2)).events == large + events(3, 4)
+
+
+async def test_running_out_of_descriptors_is_a_failed_write(log):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "open", fail(errno.EMFILE))
+        await log.append(events(2, 3))
+        await raises_errno(errno.EMFILE, log.flush())
+    await log.flush()
+    assert (await log.read()).events == events(0, 3)
+
+
+async def test_a_failed_sync_ends_the_lease_and_reopening_writes_again(root, store, log):
+    other = await store.create(new_header("other"))
+    with pytest.MonkeyPatch.context() as patch:
+        both_wait = threading.Event()
+        patch.setattr(os, "fdatasync", lambda _: both_wait.wait(30) and fail(errno.EIO)())
+        await log.append(events(2, 3))
+        flushes = asyncio.gather(*(raises_errno(errno.EIO, log.flush()) for _ in range(2)))
+        await asyncio.sleep(0)
+        both_wait.set()
+        first, second = await flushes
+        assert first is not second
+    await assert_lost(log)
+    await other.flush()
+    last = frames.frames_of(frames.segments_of(root, "s")[0])[-1]
+    assert last.kind == frames.BATCH
+    written = store.stats()["written_bytes"]
+    async with await store.open("s", "write") as again:
+        assert store.stats()["written_bytes"] - written >= last.end - last.offset + 72
+        assert (await again.read()).events == events(0, 3)
+
+
+async def test_a_failed_background_sync_is_not_forgotten(store, log, monkeypatch):
+    monkeypatch.setattr(os, "fdatasync", fail(errno.EIO))
+    await log.append(events(2, 3))
+    wait_until(lambda: store.stats()["pending_bytes"] == 0)
+    monkeypatch.undo()
+    await assert_lost(log)
+
+
+async def test_a_failed_sync_of_a_folder_ends_a_new_session(store, monkeypatch):
+    log = await store.create(new_header("s"))
+    monkeypatch.setattr(os, "fsync", fail(errno.EIO))
+    await raises_errno(errno.EIO, log.flush())
+    monkeypatch.undo()
+    await assert_lost(log)
+
+
+async def test_a_stalled_sync_holds_up_neither_the_loop_nor_other_sessions(store, log, monkeypatch):
+    stalled, resume, fdatasync = threading.Event(), threading.Event(), os.fdatasync
+
+    def stall_once(fd):
+        if not stalled.is_set():
+            stalled.set()
+            assert resume.wait(30)
+        fdatasync(fd)
+
+    monkeypatch.setattr(os, "fdatasync", stall_once)
+    await log.append(events(2, 3))
+    flush = asyncio.create_task(log.flush())
+    await asyncio.to_thread(stalled.wait)
+    await log.append(events(3, 4))
+    assert await read_all(store) == events(0, 4)
+    async with await store.create(new_header("other")) as other:
+        await other.flush()
+    assert not flush.done()
+    resume.set()
+    await flush
+
+
+def put_back(path):
+    """The same bytes under the same name, and very likely with the same inode number."""
+    data = path.read_bytes()
+    path.unlink()
+    path.write_bytes(data)
+
+
+LOSSES = {
+    "store removed": lambda root, _: shutil.rmtree(root),
+    "lock file replaced": lambda root, _: put_back(root / "locks"),
+    "folder removed": lambda _, segment: shutil.rmtree(segment.parent),
+    "segment replaced": lambda _, segment: put_back(segment),
+    "segment cut": lambda _, segment: frames.cut(segment, 100),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("moment", ["idle", "before a write", "during a sync"])
+async def test_a_writer_notices_that_its_files_are_gone(root, log, monkeypatch, loss, moment):
+    def lose(*_):
+        LOSSES[loss](root, frames.segments_of(root, "s")[0])
+
+    if moment == "during a sync":
+        monkeypatch.setattr(os, "fdatasync", lose)
+    else:
+        lose()
+    if moment != "idle":
+        await log.append(events(2, 3))
+    await assert_lost(log)
+
+
+async def test_a_store_that_was_removed_can_be_written_again(root, store, log):
+    unstored = await store.create(new_header("unstored"))
+    shutil.rmtree(root)
+    assert await store.stat("s") is None
+    async with await store.create(new_header("s")) as again:
+        await assert_lost(log)
+        await assert_lost(unstored)
+        await again.append(events(0, 1))
+        assert await read_all(store) == events(0, 1)
+    assert await stored_events(root, PURE) == events(0, 1)
+
+
+async def test_nothing_but_creating_makes_a_store(root, store):
+    with pytest.raises(SessionPersistenceNotFoundError):
+        await store.open("s", "write")
+    assert not await store.delete("s")
+    assert not await store.replace("s", [], revision="1-0-0")
+    assert await store.list() == []
+    assert not root.exists()
+
+
+@pytest.mark.parametrize("name", ["nfs", "smbfs"])
+async def test_a_network_file_system_is_refused(root, store, monkeypatch, name):
+    monkeypatch.setattr(disk, "_file_system", lambda _: name)
+    with pytest.raises(OSError, match="network file system"):
+        await store.create(new_header("s"))
+    assert not root.exists()
+
+
+async def test_fuse_draws_a_warning(store, monkeypatch, caplog):
+    monkeypatch.setattr(disk, "_file_system", lambda _: "fuse")
+    await (await store.create(new_header("s"))).close()
+    assert "fuse" in caplog.text
+
+
+def test_the_file_system_is_told_by_its_magic_number(monkeypatch):
+    monkeypatch.setitem(disk._LINUX_FILE_SYSTEMS, 0x9FA0, "proc")
+    assert disk._file_system("/proc") == "proc"
+
+
+async def test_nothing_is_written_where_locks_fail(root, store):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fcntl, "fcntl", fail(errno.ENOLCK))
+        await raises_errno(errno.ENOLCK, store.create(new_header("s")))
+    assert [path.name for path in root.iterdir()] == ["locks"]
+    await (await store.create(new_header("s"))).close()
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [("sessionwal 2\n", "upgrade"), ("", "not the format"), ("x", "not the format")],
+)
+async def test_another_format_is_refused_untouched(root, options, text, advice):
+    root.mkdir()
+    (root / "format").write_text(text)
+    before = contents(root)
+    async with SessionPersistence(root, **options) as store:
+        for call in store.stat("s"), store.list(), store.create(new_header()), store.delete("s"):
+            with pytest.raises(SessionFormatUnsupportedError, match=advice):
+                await call
+    assert contents(root) == before

@@ -1,0 +1,163 @@
+"""The pure engine on a disk that keeps only what was synced, with the power cut at every sync."""
+
+import itertools
+import os
+import shutil
+import stat
+
+import pytest
+
+from sessionwal import SessionPersistence, new_header
+from sessionwal._pure import lease
+from tests.backends.helpers import PURE, events, read_all
+from tests.support import frames
+
+
+class Disk:
+    """Follows syncs, and writes out what a power cut could leave just before each."""
+
+    def __init__(self, top, images):
+        self.top, self.images, self.cuts = top, images, []
+        self._numbers = itertools.count()
+        self._durable = {}
+        self._pinned = {}  # Open descriptors, so that no inode number comes twice.
+
+    def sync(self, fd):
+        self.cut()
+        self.keep(f"/proc/self/fd/{fd}")
+
+    def keep(self, path):
+        self._durable[self._pin(path)] = self._now(path)
+
+    def cut(self):
+        """Unsynced bytes are lost. Of the folders with unsynced names, none or any one has them."""
+        self._pin(self.top)
+        for path in self.top.rglob("*"):
+            self._pin(path)
+        for lucky in [None, *filter(self._has_unsynced_names, list(self._pinned))]:
+            image = self.images / str(next(self._numbers))
+            self._restore(self._pin(self.top), image, lucky)
+            self.cuts.append(image / "store")
+
+    def close(self):
+        for fd in self._pinned.values():
+            os.close(fd)
+
+    def _pin(self, path):
+        if (inode := os.stat(path).st_ino) not in self._pinned:
+            self._pinned[inode] = os.open(path, os.O_RDONLY)
+        return inode
+
+    def _now(self, path):
+        if os.path.isdir(path):
+            return {name: self._pin(f"{path}/{name}") for name in os.listdir(path)}
+        with open(path, "rb") as file:
+            return file.read()
+
+    def _names_now(self, inode):
+        return self._now(f"/proc/self/fd/{self._pinned[inode]}")
+
+    def _has_unsynced_names(self, inode):
+        status = os.fstat(self._pinned[inode])
+        is_folder = stat.S_ISDIR(status.st_mode)
+        return is_folder and self._names_now(inode) != self._durable.get(inode, {})
+
+    def _restore(self, inode, path, lucky):
+        if not stat.S_ISDIR(os.fstat(self._pinned[inode]).st_mode):
+            path.write_bytes(self._durable.get(inode, b""))
+            return
+        path.mkdir()
+        names = self._names_now(inode) if inode == lucky else self._durable.get(inode, {})
+        for name, child in names.items():
+            if name != "trash":
+                self._restore(child, path / name, lucky)
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    for name in "top", "images":
+        (tmp_path / name).mkdir()
+    disk = Disk(tmp_path / "top", tmp_path / "images")
+    for name in "fsync", "fdatasync":
+        monkeypatch.setattr(os, name, lambda fd: disk.sync(fd) if ours(fd, disk.top) else None)
+    monkeypatch.setattr(lease, "SEGMENT_BYTES", 400)
+    monkeypatch.setattr(lease, "FRAME_BYTES", 100)
+    yield disk
+    disk.close()
+
+
+def ours(fd, top):
+    return os.readlink(f"/proc/self/fd/{fd}").startswith(str(top.resolve()))
+
+
+async def logs_in(root):
+    async with SessionPersistence(root, **PURE) as store:
+        return {name: await read_all(store, name) for name in "st" if await store.stat(name)}
+
+
+async def check_step(disk, before, after):
+    """A cut during the step leaves either state, and a later cut the state after it."""
+    during, disk.cuts = disk.cuts, []
+    disk.cut()
+    later, disk.cuts = disk.cuts, []
+    for root in during + later:
+        assert await logs_in(root) in ([before, after] if root in during else [after])
+        shutil.rmtree(root.parent)
+
+
+async def test_every_operation_is_atomic_and_then_durable(disk):
+    async with SessionPersistence(disk.top / "store", **PURE) as store:
+        log = await store.create(new_header("s"))
+        await log.flush()
+        await check_step(disk, {}, {"s": []})
+        for seq in range(0, 16, 4):
+            await log.append(events(seq, seq + 4))
+            await (log.flush() if seq < 12 else log.close())
+            await check_step(disk, {"s": events(0, seq)}, {"s": events(0, seq + 4)})
+        assert len(frames.segments_of(disk.top / "store", "s")) > 1
+
+        await (await store.fork("s", new_header("t"), at=13)).close()
+        both = {"s": events(0, 16), "t": events(0, 13)}
+        await check_step(disk, {"s": events(0, 16)}, both)
+
+        redacted = [{"type": "redacted", "seq": seq} for seq in range(14)]
+        assert await store.replace("s", redacted, revision=(await store.stat("s")).revision)
+        await check_step(disk, both, both | {"s": redacted})
+
+        assert await store.delete("t")
+        await check_step(disk, both | {"s": redacted}, {"s": redacted})
+
+
+def forge_crash(disk):
+    """Two sessions, each with one event in its segment and one that is only in a journal."""
+    root, records = disk.top / "store", []
+    for name in "st":
+        log = frames.Forger(root, name)
+        log.events(events(0, 1))
+        log.sync()
+        records.append(log.record(log.events(events(1, 2))))
+        frames.cut(log.path, log.synced)
+    frames.write_journal(root, records)
+    for path in disk.top, *disk.top.rglob("*"):
+        disk.keep(path)
+    return root, {"s": events(0, 2), "t": events(0, 2)}
+
+
+async def test_recovery_and_collection_survive_a_further_cut(disk):
+    root, logs = forge_crash(disk)
+    async with SessionPersistence(root, **PURE) as store:
+        for name in "st":
+            await (await store.open(name, "write")).close()
+            await check_step(disk, logs, logs)
+    assert not frames.journals_of(root)
+
+
+async def test_a_delete_is_durable_before_it_erases_and_its_erasure_is_too(disk):
+    root, logs = forge_crash(disk)
+    async with SessionPersistence(root, **PURE) as store:
+        assert await store.delete("s")
+    await check_step(disk, logs, {"t": logs["t"]})
+    disk.cut()
+    for image in disk.cuts:
+        (journal,) = frames.journals_of(image)
+        assert [any(record.data) for _, record in frames.records_of(journal)] == [False, True]

@@ -1,0 +1,117 @@
+"""Logs of several segments."""
+
+import asyncio
+import shutil
+
+import pytest
+
+from sessionwal import SessionPersistence, SessionPersistenceNotFoundError, new_header
+from tests.backends.helpers import NATIVE, PURE, events, noisy_events, read_all, store_batches
+from tests.support import frames
+from tests.support.backends import FILE_BACKENDS, options_for
+
+LENGTH = 900
+EVENTS = noisy_events(0, LENGTH, 40_000)
+
+
+@pytest.fixture(scope="module", params=FILE_BACKENDS)
+def written(request, tmp_path_factory):
+    """A store with a log of three segments, by each backend in turn."""
+    root = tmp_path_factory.mktemp("segments")
+    batches = [EVENTS[seq : seq + 9] for seq in range(0, LENGTH, 9)]
+    asyncio.run(store_batches(root, options_for(request.param), batches))
+    yield root
+    shutil.rmtree(root)
+
+
+@pytest.fixture(params=[NATIVE, PURE], ids=["native", "pure"])
+def reading(request):
+    return request.param
+
+
+def first_seqs(root, session_id="s"):
+    return [int(path.name[:20]) for path in frames.segments_of(root, session_id)]
+
+
+def test_segments_roll_between_batches_as_the_format_says(written):
+    segments = frames.segments_of(written, "s")
+    assert len(segments) == 3
+    earlier_bytes = 0
+    for segment in segments:
+        opening, *middle, trailer = frames.frames_of(segment)
+        assert opening.seq % 9 == 0
+        assert middle[-1].kind == frames.BATCH
+        if earlier_bytes:
+            assert opening.kind == frames.START
+            assert int.from_bytes(opening.payload, "little") == earlier_bytes
+        if segment != segments[-1]:
+            assert trailer.kind == frames.SEAL
+            assert 16 << 20 <= trailer.offset < 17 << 20
+        earlier_bytes += trailer.end
+
+
+async def test_seeks_around_every_boundary(written, reading):
+    async with (
+        SessionPersistence(written, **reading) as store,
+        await store.open("s", "read") as log,
+    ):
+        size = sum(path.stat().st_size for path in frames.segments_of(written, "s"))
+        assert (await store.stat("s")).size_bytes == size
+        assert (await log.read()).events == EVENTS
+        for boundary in [*first_seqs(written), 200, LENGTH]:
+            for offset in range(max(boundary - 4, 0), boundary + 4):
+                for length in 0, 1, 5:
+                    assert (await log.read(offset, length)).events == EVENTS[offset:][:length]
+        reach = LENGTH - first_seqs(written)[-1] + 2
+        assert (await log.tail(reach)).events == EVENTS[-reach:]
+
+
+async def test_a_seek_reads_no_earlier_segment(written, root, reading):
+    shutil.copytree(written, root)
+    first, middle, _ = frames.segments_of(root, "s")
+    frames.cut(first, frames.frames_of(first)[0].end)
+    frames.cut(middle, 0)
+    start = first_seqs(root)[-1]
+    async with SessionPersistence(root, **reading) as store, await store.open("s", "write") as log:
+        assert log.next_seq == LENGTH
+        assert (await log.read(start)).events == EVENTS[start:]
+
+
+async def test_fork_and_replace_make_several_segments(written, root, reading):
+    shutil.copytree(written, root)
+    at = first_seqs(root)[1] + 31
+    async with SessionPersistence(root, **reading) as store:
+        async with await store.fork("s", new_header("child"), at=at) as child:
+            await child.append(events(at, at + 1))
+        old = set(frames.segments_of(root, "s")[1:])
+        assert await store.replace("s", EVENTS[:at], revision=(await store.stat("s")).revision)
+        assert not old & set(frames.segments_of(root, "s"))
+    async with SessionPersistence(root, **(PURE if reading is NATIVE else NATIVE)) as store:
+        assert await read_all(store, "child") == EVENTS[:at] + events(at, at + 1)
+        assert await read_all(store) == EVENTS[:at]
+
+
+async def test_a_reader_keeps_up_with_a_writer_that_rolls(root, options):
+    async with SessionPersistence(root, **options) as store:
+        log = await store.create(new_header("s"))
+        await log.flush()
+        async with SessionPersistence(root, **options) as other:
+            reader = await other.open("s", "read")
+            for seq in range(0, 500, 20):
+                await log.append(EVENTS[seq : seq + 20])
+                await log.flush()
+                assert (await reader.read(seq)).events == EVENTS[seq : seq + 20]
+    assert len(first_seqs(root)) == 2
+
+
+async def test_an_iteration_never_mixes_two_logs(written, root, reading):
+    shutil.copytree(written, root)
+    async with SessionPersistence(root, **reading) as store, await store.open("s", "read") as log:
+        iterator = log.events()
+        seen = [await anext(iterator)]
+        revision = (await store.stat("s")).revision
+        assert await store.replace("s", events(0, LENGTH), revision=revision)
+        with pytest.raises(SessionPersistenceNotFoundError):
+            async for event in iterator:
+                seen.append(event)
+        assert seen == EVENTS[: len(seen)]
