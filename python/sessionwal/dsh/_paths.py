@@ -1,0 +1,69 @@
+"""Where the harness keeps a log: `<root>/<project>/<id>/session.v4.jsonl.zstd`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+from sessionwal import SessionHeader
+
+Compression = Literal["zstd", "none"]
+
+_LOG_NAME = re.compile(r"session(?:\.v(?P<version>[1-9][0-9]*))?\.jsonl(?P<zstd>\.zstd)?")
+_PROJECT_CHARS_MAX = 251
+
+
+def find_logs(source: str | os.PathLike[str]) -> list[Path]:
+    """The logs at or under `source`, least recently written first. A file stands for itself.
+
+    Of the formats that sit side by side in a session's folder, only the newest counts. A folder
+    that cannot be listed is given in place of its logs, so that opening it reports the error.
+    """
+    source = Path(source)
+    if not source.is_dir():
+        source.stat()
+        return [source]
+    found: list[Path] = []
+    unlisted: list[Path] = []
+    for folder, _, names in os.walk(source, onerror=lambda e: unlisted.append(Path(e.filename))):
+        logs = {name: match for name in names if (match := _LOG_NAME.fullmatch(name))}
+        versions = {name: int(match["version"] or 0) for name, match in logs.items()}
+        found += [Path(folder, name) for name in logs if versions[name] == max(versions.values())]
+    return unlisted + sorted(found, key=_written_at)
+
+
+def _written_at(path: Path) -> tuple[int, Path]:
+    try:
+        return path.stat().st_mtime_ns, path
+    except OSError:
+        return 0, path
+
+
+def compression_of(name: str) -> Compression | None:
+    """`None` for a name that is no log's."""
+    match = _LOG_NAME.fullmatch(name)
+    return None if match is None else "zstd" if match["zstd"] else "none"
+
+
+def log_path(root: Path, header: SessionHeader, compression: Compression) -> Path:
+    version = f".v{header['version']}" if header["version"] else ""
+    name = f"session{version}.jsonl{'.zstd' if compression == 'zstd' else ''}"
+    return root / _project_folder(header.get("cwd")) / _id_folder(header["id"]) / name
+
+
+def _id_folder(session_id: str) -> str:
+    return "~002E" * len(session_id) if session_id in (".", "..") else _escape(session_id)
+
+
+def _project_folder(cwd: str | None) -> str:
+    if cwd is None:
+        return "_no-cwd"
+    name = _escape(re.sub(r"[/\\:]+", "-", cwd)).lstrip("-") or "root"
+    return f"--{name[:_PROJECT_CHARS_MAX]}--"
+
+
+def _escape(text: str) -> str:
+    def units(match: re.Match[str]) -> str:
+        return "~" + match[0].encode("utf-16-be", "surrogatepass").hex("~", 2).upper()
+
+    return re.sub(r"[^A-Za-z0-9._-]+", units, text)
