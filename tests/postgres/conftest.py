@@ -5,7 +5,7 @@ import pytest
 
 from sessionwal import SessionPersistence
 from tests.postgres.proxy import Proxy
-from tests.support.postgres_server import execute
+from tests.support.postgres_server import PostgresServer, execute
 
 
 @pytest.fixture
@@ -42,3 +42,11 @@ async def connect(postgres_server, postgres_url, proxy):
 @pytest.fixture
 def store(connect):
     return connect()
+
+
+@pytest.fixture(scope="session")
+def careless_server(postgres_server):
+    """A second server, on which a crash loses every commit that did not ask to be synchronous."""
+    settings = {"wal_writer_delay": "10s", "bgwriter_lru_maxpages": 0, "autovacuum": "off"}
+    with PostgresServer(synchronous_commit="off", **settings) as server:
+        yield server

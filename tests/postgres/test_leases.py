@@ -112,6 +112,17 @@ async def test_a_worker_that_stalls_before_the_end_of_its_request_holds_no_lock(
     trap.may_cut.set()
 
 
+async def test_a_server_that_is_always_slower_than_the_lease_is_an_error(connect, store, sql):
+    await make(store, "s")
+    sql("""
+        CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN PERFORM pg_sleep(0.2); RETURN NULL; END $$;
+        CREATE TRIGGER slow AFTER UPDATE ON sessionwal_leases EXECUTE FUNCTION dawdle()
+    """)
+    with pytest.raises(SessionOwnershipLostError, match="lease ran out"):
+        await connect(lease=0.1).open("s", "write")
+
+
 async def test_a_store_whose_tables_were_dropped_loses_its_writers(store, sql):
     log = await store.create(new_header("s"))
     await log.flush()

@@ -46,11 +46,12 @@ def unprivileged():
 
 
 class PostgresServer:
-    """Runs inside `with`. The keyword arguments are server settings."""
+    """Runs inside `with`, in a new folder under `parent`. Keyword arguments are its settings."""
 
     user = "tester"
 
-    def __init__(self, **settings):
+    def __init__(self, parent=None, **settings):
+        self._parent = parent
         self.password = secrets.token_hex(12)
         self.port = free_port()
         self._settings = {
@@ -62,7 +63,7 @@ class PostgresServer:
         self._process = None
 
     def __enter__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="sessionwal-postgres-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="sessionwal-postgres-", dir=self._parent))
         try:
             self._initialize()
             self.start()

@@ -4,13 +4,14 @@ import asyncio
 import concurrent.futures
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from .._engine import Info, NewSession, Position
 from .lease import Lease
-from .rows import Row, key_of, random_number
+from .rows import SHARE_BYTES, Row, in_parts, key_of, random_number
 
 Waiter = asyncio.Future[Any] | concurrent.futures.Future[Any]
 """A task's future, or that of one of the engine's own threads."""
@@ -35,6 +36,8 @@ class Request:
     even_if_damaged: bool = False
     is_hidden: bool = False
     """Whether a new session stays out of this store's sight, as a fork does until it is whole."""
+    was_late: bool = False
+    """Whether an answer to it has come after the lease ran out."""
     token: int = field(default_factory=random_number)
     key: bytes = field(init=False)
 
@@ -46,6 +49,8 @@ class Batch(NamedTuple):
     rows: list[Row]
     size_bytes: int
     updated_us: int
+    parts: Sequence[Row]
+    """The rows as they are staged, if the batch is over a share."""
 
 
 class Unstored(NamedTuple):
@@ -75,8 +80,8 @@ class Claim:
 
         self.batches: deque[Batch] = deque()
         self.pending_bytes = 0
-        self.staged_rows = 0
-        """How many rows of the first batch are on the server already."""
+        self.staged_parts = 0
+        """How many parts of the first batch are on the server already."""
         self.touched = False
         self.flushes: deque[tuple[int, Waiter]] = deque()
         """Each waiter, with the length that it needs stored."""
@@ -122,17 +127,18 @@ class Claim:
         last = rows[-1]
         self.length, self.digest = last.seq + last.events, last.digest
         self.updated_us = max(self.updated_us, now_us())
-        self.batches.append(Batch(rows, size_bytes, self.updated_us))
+        parts = list(in_parts(rows)) if size_bytes > SHARE_BYTES else ()
+        self.batches.append(Batch(rows, size_bytes, self.updated_us, parts))
         self.pending_bytes += size_bytes
         self.touched = True
 
-    def advance(self, batch_count: int, staged_rows: int) -> int:
+    def advance(self, batch_count: int, staged_parts: int) -> int:
         """Note what a round has stored. Gives the bytes that this frees."""
         self.exists = True
-        self.staged_rows = staged_rows
+        self.staged_parts = staged_parts
         freed = 0
         for _ in range(batch_count):
-            rows, size_bytes, self.stored_us = self.batches.popleft()
+            rows, size_bytes, self.stored_us, _ = self.batches.popleft()
             self.stored_length, self.stored_digest = rows[-1].end, rows[-1].digest
             freed += size_bytes
         self.stored_bytes += freed

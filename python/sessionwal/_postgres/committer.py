@@ -59,9 +59,9 @@ class Committer:
     def _send_suspects(self) -> None:
         with self._ledger:
             now = time.monotonic()
-            ready = [part for part, at in self._ledger.suspects.items() if at <= now]
-        for part in ready:
-            if not self._send(part):
+            ready = [suspect for suspect, at in self._ledger.suspects.items() if at <= now]
+        for suspect in ready:
+            if not self._send(suspect):
                 return
 
     def _wait_for_work(self) -> bool:
@@ -96,30 +96,30 @@ class Committer:
         try:
             self._database.patiently(partial(self._exchange.attempt, alone))
         except Exception as error:
-            parts = self._exchange.latest.parts()
+            members = self._exchange.latest.members()
             with self._ledger:
-                if isinstance(error, ConnectionError) or not parts:
+                if isinstance(error, ConnectionError) or not members:
                     self._store_failed(error)
                     return False
                 if alone is None:
-                    self._ledger.suspects |= dict.fromkeys(parts, 0)
+                    self._ledger.suspects |= dict.fromkeys(members, 0)
                 else:
                     self._suspect_failed(alone, error)
         return True
 
-    def _suspect_failed(self, part: Claim | Request, error: Exception) -> None:
+    def _suspect_failed(self, suspect: Claim | Request, error: Exception) -> None:
         ledger = self._ledger
-        if isinstance(part, Request):
-            ledger.answer(part, copy.copy(error))
+        if isinstance(suspect, Request):
+            ledger.answer(suspect, copy.copy(error))
             return
-        if part.leaving and not part.has_unwritten and not self._exchange.latest.writes:
-            ledger.release_failed(part, error)
+        if suspect.leaving and not suspect.has_unwritten and not self._exchange.latest.writes:
+            ledger.release_failed(suspect, error)
             if self._stopping:
-                ledger.released(part)
+                ledger.released(suspect)
                 return
-        was_closing = part.leaving and part.failure is None
-        ledger.write_failed(part, error)
-        ledger.suspects[part] = 0 if was_closing else time.monotonic() + _RETRY_SECONDS
+        was_closing = suspect.leaving and suspect.failure is None
+        ledger.write_failed(suspect, error)
+        ledger.suspects[suspect] = 0 if was_closing else time.monotonic() + _RETRY_SECONDS
         # Those still to be tried alone may be sound, and then make room.
         failed = (claim for claim in ledger.due if ledger.suspects.get(claim))
         if sum(claim.pending_bytes for claim in failed) >= BUFFER_BYTES_MAX:

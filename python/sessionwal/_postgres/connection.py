@@ -3,6 +3,7 @@
 `psycopg.Connection.execute` has no such limit, so statements go through `psycopg.pq`.
 """
 
+import contextlib
 import errno
 import os
 import select
@@ -19,6 +20,7 @@ from .settings import Settings
 
 Parameter = int | float | bytes | Sequence[int] | Sequence[bytes] | None
 
+_BINARY, _TEXT = Format.BINARY, Format.TEXT
 _BYTEA_OID = psycopg.postgres.types["bytea"].oid
 _ARRAY_HEAD = struct.Struct(">5i")
 _LENGTH = struct.Struct(">i")
@@ -47,7 +49,6 @@ class Connection:
             reason = str(error)
         else:
             self._pq = self._connection.pgconn
-            self._socket = self._pq.socket
             self._loader = Transformer(self._connection)
             return
         raise self._unreachable(reason)
@@ -61,7 +62,7 @@ class Connection:
                 self._pq.send_query(statement)
             else:
                 values, formats = zip(*map(_dump, parameters), strict=True)
-                self._pq.send_query_params(statement, values, None, formats, Format.BINARY)
+                self._pq.send_query_params(statement, values, None, formats, _BINARY)
             result = self._result(self._settings.timeout_seconds + extra_seconds)
         except psycopg.OperationalError as error:
             reason = str(error)
@@ -79,13 +80,13 @@ class Connection:
 
     def abandon(self) -> None:
         """In a forked child: let go of the socket, without the goodbye that would end it."""
-        with open(os.devnull, "rb") as nothing:
-            os.dup2(nothing.fileno(), self._socket, inheritable=False)
+        with open(os.devnull, "rb") as nothing, contextlib.suppress(psycopg.OperationalError):
+            os.dup2(nothing.fileno(), self._pq.socket, inheritable=False)
 
     def _result(self, seconds: float) -> PGresult:
         while self._pq.flush():
             self._wait(select.POLLIN | select.POLLOUT, seconds)
-        results = []
+        results: list[PGresult] = []
         while True:
             while self._pq.is_busy():
                 self._wait(select.POLLIN, seconds)
@@ -95,7 +96,7 @@ class Connection:
 
     def _wait(self, events: int, seconds: float) -> None:
         poll = select.poll()
-        poll.register(self._socket, events)
+        poll.register(self._pq.socket, events)
         if not poll.poll(seconds * 1000):
             raise self._unreachable(f"no answer for {seconds:.3g} seconds")
         self._pq.consume_input()
@@ -119,13 +120,15 @@ class Connection:
 
 def _dump(value: Any) -> tuple[bytes | None, Format]:
     """A parameter on the wire. psycopg's list adapter would cost more than the rest of a flush."""
-    if value is None or isinstance(value, bytes):
-        return value, Format.BINARY
-    if isinstance(value, int | float):
-        return str(value).encode(), Format.TEXT
-    if not value or isinstance(value[0], int):
-        return b"{%b}" % ",".join(map(str, value)).encode(), Format.TEXT
+    if not isinstance(value, (tuple, list)):
+        if value is None or isinstance(value, bytes):
+            return value, _BINARY
+        return str(value).encode(), _TEXT
+    if not value:
+        return b"{}", _TEXT
+    if isinstance(value[0], int):
+        return b"{%b}" % ",".join(map(str, value)).encode(), _TEXT
     parts = [_ARRAY_HEAD.pack(1, 0, _BYTEA_OID, len(value), 1)]
     for element in value:
         parts += _LENGTH.pack(len(element)), element
-    return b"".join(parts), Format.BINARY
+    return b"".join(parts), _BINARY

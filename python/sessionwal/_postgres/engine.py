@@ -54,7 +54,7 @@ class PostgresEngine:
         return self._rewrite(lambda: self._rewriter.delete(session_id, seen))
 
     def read(self, session_id: str, start: int, stop: int, seen: Position) -> Future[_engine.Slice]:
-        def first_slice() -> Slice:
+        def first_slice() -> _engine.Slice:
             log = Log(self._database, self._ledger, session_id, seen)
             return Slice(log, start, stop, self._read)
 

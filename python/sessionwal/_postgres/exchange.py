@@ -74,16 +74,18 @@ class Exchange:
 
     def _gather(self, round: Round, alone: Claim | Request | None) -> None:
         ledger = self._ledger
+        members: list[Claim | Request]
         if alone is None:
             ledger.due_at = math.inf
-            parts = (p for p in (*ledger.due, *ledger.requests) if p not in ledger.suspects)
+            members = [*ledger.due, *ledger.requests]
+            members = [member for member in members if member not in ledger.suspects]
         else:
-            parts = (p for p in (alone,) if p in ledger.suspects)
-        for part in parts:
-            if isinstance(part, Request):
-                self._gather_request(round, part)
+            members = [alone] if alone in ledger.suspects else []
+        for member in members:
+            if isinstance(member, Request):
+                self._gather_request(round, member)
             else:
-                round.add(part)
+                round.add(member)
         if round.left_some:
             ledger.schedule()
 
@@ -107,9 +109,17 @@ class Exchange:
                 ledger.stored(write)
         for claim in round.releases:
             ledger.released(claim)
-        if not self.lease.is_running():
-            ledger.schedule()
+        if self.lease.is_running():
+            self._answer_requests(round, answer)
             return
+        ledger.schedule()
+        for request in round.requests.values():  # Each gets one more try, under a new lease.
+            if request.was_late and request in ledger.requests:
+                ledger.answer(request, _errors.ownership_lost(request.id, LEASE_ENDED))
+            request.was_late = True
+
+    def _answer_requests(self, round: Round, answer: Answer) -> None:
+        ledger, refused = self._ledger, set(answer.refused)
         rows = zip(answer.headers or (), answer.numbers or (), strict=True)
         granted = dict(zip(answer.granted, rows, strict=True))
         for key, request in round.requests.items():

@@ -12,8 +12,8 @@ from typing import Any
 from .. import _errors, _threads
 from .._engine import BUFFER_BYTES_MAX
 from .claim import Claim, Request, Unstored, Waiter
-from .round import SHARE_BYTES, Write
-from .rows import Row
+from .round import Write
+from .rows import SHARE_BYTES, Row
 
 LEASE_ENDED = "its lease ran out, or was removed from the database"
 
@@ -120,7 +120,7 @@ class Ledger:
         claim = write.claim
         if claim.failure is not None:
             return
-        freed = claim.advance(write.batch_count, write.staged_rows)
+        freed = claim.advance(write.batch_count, write.staged_parts)
         self.written_bytes += freed
         self._free(freed)
         while claim.flushes and claim.flushes[0][0] <= claim.stored_length:

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from .. import _errors
+from .. import _engine, _errors
 from .._engine import Position
 from .catalog import stored_info
 from .claim import Unstored
 from .database import Database
 from .ledger import Ledger
-from .rows import CODEC, Row, damaged, grouped
+from .rows import CODEC, Row, damaged, grouped, joined
 
 SLICE_BYTES = 1 << 20
 
-_ROWS = b"SELECT seq, count, previous, digest, data FROM sessionwal_read($1, $2, $3, $4)"
+_ROWS = b"SELECT seq, count, previous, digest, data, part FROM sessionwal_read($1, $2, $3, $4)"
 
 
 class Log:
@@ -60,7 +60,7 @@ class Log:
 
     def _stored_rows(self, start: int, stop: int, bytes_max: int) -> list[Row]:
         found = self._database.query(_ROWS, self.position.identity, start, stop, bytes_max)
-        rows = list(map(Row._make, found))
+        rows = list(joined(map(Row._make, found)))
         if not rows or rows[0].end <= start:
             raise self._missing(start)
         seq, digest = rows[0].seq, rows[0].previous
@@ -75,12 +75,16 @@ class Log:
 
     def _missing(self, seq: int) -> Exception:
         now = stored_info(self._database, self.session_id)
-        if now is None or now.position[0] != self.position[0] or now.position.length <= seq:
+        if (
+            now is None
+            or now.position.identity != self.position.identity
+            or now.position.length <= seq
+        ):
             return _errors.diverged(self.session_id)
         return damaged(self.session_id, "events", seq, "a row is missing")
 
 
-Submit = Callable[[Callable[[], "Slice"]], asyncio.Future["Slice"]]
+Submit = Callable[[Callable[[], _engine.Slice]], asyncio.Future[_engine.Slice]]
 
 
 class Slice:
@@ -103,7 +107,7 @@ class Slice:
             except ValueError:
                 raise undecodable(self._log.session_id, self._start) from None
 
-    def more(self) -> asyncio.Future["Slice"] | None:
+    def more(self) -> asyncio.Future[_engine.Slice] | None:
         if self._end >= self._stop:
             return None
         return self._submit(lambda: Slice(self._log, self._end, self._stop, self._submit))

@@ -4,7 +4,7 @@ They block, so they run on a thread. New rows are staged in pieces, and one stat
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
 from .. import _errors
@@ -15,8 +15,7 @@ from .connection import Parameter
 from .database import Database
 from .ledger import LEASE_ENDED, Ledger
 from .reading import Log
-from .round import SHARE_BYTES
-from .rows import Row, columns, grouped, head_fields, merged, split
+from .rows import SHARE_BYTES, Row, columns, grouped, head_fields, in_parts, merged, split
 from .writer import Writer
 
 
@@ -35,8 +34,9 @@ class Rewriter:
     def replace(self, session_id: str, seen: Position, events: bytes, count: int) -> bool:
         with self._existing(session_id, seen, even_if_damaged=False) as claim:
             if claim is not None:
-                same_header = NewSession(session_id, claim.opened.header, claim.opened.inherited)
-                self._rebuild(claim, same_header, split(events, count, 0, 0))
+                old = claim.opened
+                new = NewSession(session_id, old.header, min(old.inherited, count))
+                self._rebuild(claim, new, split(events, count, 0, 0))
             return claim is not None
 
     def fork(self, parent_id: str, seen: Position, new: NewSession) -> Writer:
@@ -81,16 +81,16 @@ class Rewriter:
 
     def _rebuild(self, claim: Claim, new: NewSession, rows: Iterable[Row]) -> Info:
         info = empty_session(new)
-        for group in grouped(rows, SHARE_BYTES):
+        for group in grouped(in_parts(rows), SHARE_BYTES):
             size_bytes = sum(len(row.data) for row in group)
-            self._call("stage", claim, [*columns(group, 5)], size_bytes)
+            self._call("stage", claim, columns(group, 6), size_bytes)
             position = Position(info.position.identity, group[-1].end, group[-1].digest)
             info = info._replace(position=position, size_bytes=info.size_bytes + size_bytes)
-        fields = [*head_fields(info), *info.position, info.size_bytes, info.updated_us]
+        fields = *head_fields(info), *info.position, info.size_bytes, info.updated_us
         self._call("swap", claim, fields, claim.stored_bytes + info.size_bytes)
         return info
 
-    def _call(self, name: str, claim: Claim, fields: list[Parameter], work_bytes: int) -> None:
+    def _call(self, name: str, claim: Claim, fields: Sequence[Parameter], work_bytes: int) -> None:
         parameters = [claim.lease.number, claim.key, claim.token, *fields]
         (owned,) = self._database.patiently(
             lambda: self._database.call(name, parameters, work_bytes)

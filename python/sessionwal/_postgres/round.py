@@ -6,19 +6,16 @@ from typing import Any, NamedTuple
 
 from .claim import Claim, Request
 from .connection import Parameter
-from .rows import Row, columns, grouped, head_fields, merged
+from .rows import SHARE_BYTES, Row, columns, grouped, head_fields, merged
 
-SHARE_BYTES = 4 << 20
-"""One session's share of a round. A larger batch is staged over several, and counts in the last."""
-
-_ROUND_BYTES = 8 << 20
+_ROUND_BYTES = 2 * SHARE_BYTES
 _REQUESTS_MAX = 256
 
 
 class Write(NamedTuple):
     claim: Claim
     batch_count: int
-    staged_rows: int
+    staged_parts: int
 
 
 class Answer(NamedTuple):
@@ -48,7 +45,7 @@ class Round:
     def is_empty(self) -> bool:
         return not (self.requests or self.writes or self.releases)
 
-    def parts(self) -> list[Claim | Request]:
+    def members(self) -> list[Claim | Request]:
         return [*self.requests.values(), *(write.claim for write in self.writes), *self.releases]
 
     def ask(self, request: Request) -> None:
@@ -79,7 +76,7 @@ class Round:
             *columns(requests, 3),
             *columns(self._new, 9),
             *columns(self._moves, 8),
-            *columns(rows, 6),
+            *columns(rows, 7),
             self._staged_tokens,
             *columns([(claim.key, claim.token) for claim in self.releases], 2),
         ]
@@ -91,7 +88,7 @@ class Round:
             fields = *head_fields(info), claim.identity, info.size_bytes, info.updated_us
             self._new.append((claim.key, claim.token, *fields))
             self.size_bytes += len(info.header)
-        if claim.batches and claim.batches[0].size_bytes > SHARE_BYTES:
+        if claim.batches and claim.batches[0].parts:
             return self._write_large(claim)
         rows: list[Row] = []
         batch_count = size_bytes = 0
@@ -107,12 +104,13 @@ class Round:
         return batch_count
 
     def _write_large(self, claim: Claim) -> int:
+        """A batch over a share is staged in several rounds, and counts only with the last."""
         batch = claim.batches[0]
-        rows = next(grouped(islice(batch.rows, claim.staged_rows, None), SHARE_BYTES))
+        rows = next(grouped(islice(batch.parts, claim.staged_parts, None), SHARE_BYTES))
         self._rows.append((claim.token, rows))
         self.size_bytes += sum(len(row.data) for row in rows)
-        if rows[-1] is not batch.rows[-1]:
-            self._move(Write(claim, 0, claim.staged_rows + len(rows)), 0)
+        if rows[-1] is not batch.parts[-1]:
+            self._move(Write(claim, 0, claim.staged_parts + len(rows)), 0)
             return 0
         self._staged_tokens.append(claim.token)
         self._move(Write(claim, 1, 0), batch.size_bytes)
@@ -122,7 +120,7 @@ class Round:
         claim = write.claim
         length, digest, updated_us = claim.stored_length, claim.stored_digest, claim.stored_us
         if write.batch_count:
-            rows, _, updated_us = claim.batches[write.batch_count - 1]
+            rows, _, updated_us, _ = claim.batches[write.batch_count - 1]
             length, digest = rows[-1].end, rows[-1].digest
         start = claim.key, claim.token, claim.identity, claim.stored_length
         self._moves.append((*start, length, digest, claim.stored_bytes + size_bytes, updated_us))

@@ -82,10 +82,9 @@ CREATE FUNCTION sessionwal_write(
     keys bytea[], tokens bigint[], identities bigint[], bases bigint[],
     lengths bigint[], digests bigint[], sizes bigint[], times bigint[],
     logs bigint[], seqs bigint[], counts bigint[], previouses bigint[], row_digests bigint[],
-    datas bytea[], staged_tokens bigint[]
+    datas bytea[], parts bigint[], staged_tokens bigint[]
 ) RETURNS bytea[] LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off
-SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     written bytea[];
     refused bytea[] := '{}';
@@ -98,7 +97,8 @@ BEGIN
         SET length = w.length, digest = w.digest, size_bytes = w.size, updated_us = w.updated
         FROM unnest(keys, tokens, identities, bases, lengths, digests, sizes, times)
             w (key, token, identity, base, length, digest, size, updated)
-        WHERE s.key = w.key AND s.identity = w.identity AND s.length = w.base
+        -- With a plain "=", a table that was once small would be read whole, in key order.
+        WHERE s.key = ANY (ARRAY[w.key]) AND s.identity = w.identity AND s.length = w.base
             AND w.token = (SELECT c.token FROM sessionwal_claims c WHERE c.key = w.key)
         RETURNING s.key
     ) SELECT coalesce(array_agg(key), '{}') INTO written FROM moved;
@@ -111,7 +111,7 @@ BEGIN
     INSERT INTO sessionwal_events
     SELECT * FROM (
         SELECT unnest(logs) AS log, unnest(seqs), unnest(counts), unnest(previouses),
-            unnest(row_digests), unnest(datas)
+            unnest(row_digests), unnest(datas), unnest(parts)
     ) r WHERE log <> ALL (refused_logs);
 
     FOREACH staged IN ARRAY staged_tokens LOOP
@@ -152,15 +152,18 @@ CREATE PROCEDURE sessionwal_round(
     keys bytea[], tokens bigint[], identities bigint[], bases bigint[],
     lengths bigint[], digests bigint[], sizes bigint[], times bigint[],
     logs bigint[], seqs bigint[], counts bigint[], previouses bigint[], row_digests bigint[],
-    datas bytea[], staged_tokens bigint[],
+    datas bytea[], parts bigint[], staged_tokens bigint[],
     release_keys bytea[], release_tokens bigint[],
     INOUT applied bigint = NULL, INOUT granted bytea[] = NULL, INOUT refused bytea[] = NULL,
     INOUT headers bytea[] = NULL, INOUT numbers bigint[] = NULL
 ) LANGUAGE plpgsql AS $$
 BEGIN
     IF cardinality(claim_keys) > 0 THEN
-        CALL sessionwal_begin();
-        PERFORM sessionwal_expire();
+        PERFORM FROM sessionwal_leases WHERE expires_at <= clock_timestamp() LIMIT 1;
+        IF FOUND THEN  -- In a transaction of its own, so that its locks cause no deadlock.
+            CALL sessionwal_begin();
+            PERFORM sessionwal_expire();
+        END IF;
     END IF;
 
     CALL sessionwal_begin();
@@ -189,7 +192,7 @@ BEGIN
         IF cardinality(keys) > 0 THEN
             refused := refused || sessionwal_write(
                 keys, tokens, identities, bases, lengths, digests, sizes, times,
-                logs, seqs, counts, previouses, row_digests, datas, staged_tokens
+                logs, seqs, counts, previouses, row_digests, datas, parts, staged_tokens
             );
         END IF;
         IF cardinality(release_keys) > 0 THEN
@@ -227,13 +230,13 @@ END $$;
 CREATE PROCEDURE sessionwal_stage(
     owner bigint, claimed bytea, fencing bigint,
     seqs bigint[], counts bigint[], previouses bigint[], digests bigint[], datas bytea[],
-    INOUT owned boolean = NULL
+    parts bigint[], INOUT owned boolean = NULL
 ) LANGUAGE plpgsql AS $$
 BEGIN
     CALL sessionwal_begin();
     owned := sessionwal_fence(owner, claimed, fencing);
     INSERT INTO sessionwal_events
-    SELECT fencing, * FROM unnest(seqs, counts, previouses, digests, datas) WHERE owned
+    SELECT fencing, * FROM unnest(seqs, counts, previouses, digests, datas, parts) WHERE owned
     ON CONFLICT DO NOTHING;
     COMMIT;
 END $$;
@@ -255,7 +258,8 @@ BEGIN
     owned := sessionwal_fence(owner, claimed, fencing);
     IF owned THEN
         DELETE FROM sessionwal_sessions
-        WHERE key = claimed AND identity IS DISTINCT FROM new_identity RETURNING identity INTO erased;
+        WHERE key = claimed AND identity IS DISTINCT FROM new_identity
+        RETURNING identity INTO erased;
         PERFORM sessionwal_erase(erased);
     END IF;
     IF owned AND new_id IS NOT NULL THEN
@@ -283,10 +287,10 @@ BEGIN
     ORDER BY seq DESC LIMIT 1;
     FOR next IN
         SELECT * FROM sessionwal_events WHERE log = wanted AND seq >= start AND seq < stop
-        ORDER BY seq
+        ORDER BY seq, part
     LOOP
+        EXIT WHEN bytes_max <= 0 AND next.part = 0;
         RETURN NEXT next;
         bytes_max := bytes_max - octet_length(next.data);
-        EXIT WHEN bytes_max <= 0;
     END LOOP;
 END $$;

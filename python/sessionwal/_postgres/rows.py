@@ -1,9 +1,12 @@
 """Events and sessions as the tables hold them."""
 
 import hashlib
+import math
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple, cast
 
 from .. import _errors
 from .._engine import Info, Position
@@ -11,6 +14,9 @@ from .._native import NativeCodec
 
 ROW_BYTES = 128 << 10
 """About the most that a row holds, unless it is one event. A seek reads this much in vain."""
+
+SHARE_BYTES = 4 << 20
+"""The most that one statement carries for one session, so that none of them takes long."""
 
 CODEC = NativeCodec()
 
@@ -23,6 +29,8 @@ class Row(NamedTuple):
     previous: int
     digest: int
     data: bytes
+    part: int = 0
+    """Only between `in_parts` and `joined`, where `data` may be one part of a large event."""
 
     @property
     def end(self) -> int:
@@ -84,8 +92,28 @@ def merged(rows: Iterable[Row]) -> Iterator[Row]:
     """The same events, with small neighbours sharing a row."""
     for group in grouped(rows, ROW_BYTES):
         first, last = group[0], group[-1]
-        data = b"".join(row.data for row in group)
-        yield Row(first.seq, last.end - first.seq, first.previous, last.digest, data)
+        if first is not last:
+            data = b"".join(row.data for row in group)
+            first = Row(first.seq, last.end - first.seq, first.previous, last.digest, data)
+        yield first
+
+
+def in_parts(rows: Iterable[Row]) -> Iterator[Row]:
+    """Cut each row that is over a share into even parts, which are too large to be merged."""
+    for row in rows:
+        data = cast(bytes, memoryview(row.data))
+        part_bytes = math.ceil(len(data) / math.ceil(len(data) / SHARE_BYTES))
+        for part, offset in enumerate(range(0, len(data), part_bytes)):
+            yield row._replace(data=data[offset : offset + part_bytes], part=part)
+
+
+def joined(parts: Iterable[Row]) -> Iterator[Row]:
+    """The inverse of `in_parts`."""
+    for _, same in groupby(parts, key=attrgetter("seq")):
+        first, *others = same
+        if others:
+            first = first._replace(data=b"".join(part.data for part in (first, *others)))
+        yield first
 
 
 def columns(records: Sequence[Sequence[Any]], width: int) -> list[Sequence[Any]]:

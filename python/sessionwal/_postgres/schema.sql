@@ -21,8 +21,8 @@ CREATE TABLE sessionwal_sessions (
 CREATE INDEX sessionwal_sessions_recent ON sessionwal_sessions (updated_s);
 CREATE INDEX sessionwal_sessions_prefix ON sessionwal_sessions (substr(id, 1, 256));
 
--- A row has whole events. Its log is a session's identity, or the token of a claim that has
--- staged it and not yet made it part of the session.
+-- A row has whole events, or a part of one large event. Its log is a session's identity, or the
+-- token of a claim that has staged it and not yet added it to the session.
 CREATE TABLE sessionwal_events (
     log bigint NOT NULL,
     seq bigint NOT NULL,
@@ -30,7 +30,8 @@ CREATE TABLE sessionwal_events (
     previous bigint NOT NULL,
     digest bigint NOT NULL,
     data bytea NOT NULL,
-    PRIMARY KEY (log, seq)
+    part bigint NOT NULL,
+    PRIMARY KEY (log, seq, part)
 );
 DO $$ BEGIN
     ALTER TABLE sessionwal_events ALTER data SET COMPRESSION lz4;
