@@ -1,7 +1,20 @@
-"""The session logs of DeepSeek Harness."""
+"""The session logs of DeepSeek Harness: read them, import them, and export to them."""
 
+from ._exporting import Exported, export_session
+from ._importing import Imported, PartlyValidLogError, import_log
 from ._log import Log, open_log
-from ._paths import find_logs
+from ._paths import Compression, find_logs
 from ._vocabulary import EVENT_TYPES
 
-__all__ = ["EVENT_TYPES", "Log", "find_logs", "open_log"]
+__all__ = [
+    "EVENT_TYPES",
+    "Compression",
+    "Exported",
+    "Imported",
+    "Log",
+    "PartlyValidLogError",
+    "export_session",
+    "find_logs",
+    "import_log",
+    "open_log",
+]

@@ -1,0 +1,5 @@
+"""The `sessionwal` command."""
+
+from ._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,170 @@
+"""One run of `copy`: which sessions, in which order, and when DEST's version may be given up."""
+
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+
+from sessionwal import (
+    SessionHandle,
+    SessionPersistence,
+    SessionPersistenceCorruptionError,
+    SessionPersistenceNotFoundError,
+    SessionSnapshot,
+)
+
+from . import _swapping, _terminal
+from ._report import Failure, Report, logged_as
+from ._versions import Held, Standing, Version, compare, exact, extend
+
+_ROUNDS = 3
+
+
+class Backup:
+    def __init__(
+        self,
+        report: Report,
+        source: SessionPersistence,
+        dest: SessionPersistence,
+        *,
+        overwrite: bool,
+        reread: bool,
+    ) -> None:
+        self._report = report
+        self._source, self._dest = source, dest
+        self._overwrite, self._reread = overwrite, reread
+        self._written: set[str] = set()
+        """Sessions whose version in DEST is this run's, however new that makes it look."""
+
+    async def run(self, delete: bool, show: Callable[[float], None]) -> None:
+        with self._report.listing():
+            listed = await self._source.list()
+        if delete and not listed:
+            raise Failure("SOURCE has no sessions, so --delete would empty DEST")
+        await self._finish_stages()
+        pending = {snapshot.header["id"] for snapshot in listed}
+        wanted = pending | set(filter(None, map(_swapping.staged_id, listed)))
+        for _ in range(_ROUNDS):
+            pending = await self._round(pending, show) if pending else pending
+        for session_id in sorted(pending):
+            self._report.fail(f"session {session_id!r} keeps being replaced", id=session_id)
+        for snapshot in await _quiet_list(self._dest):
+            if snapshot.header["id"] not in wanted and _swapping.staged_id(snapshot) is None:
+                with self._report.carrying_on(id=snapshot.header["id"]):
+                    await self._only_in_dest(snapshot, delete)
+
+    async def _finish_stages(self) -> None:
+        for snapshot in await _quiet_list(self._dest):
+            if (session_id := _swapping.staged_id(snapshot)) is not None:
+                with self._report.carrying_on(id=session_id):
+                    if await _swapping.finish(self._dest, snapshot.header["id"]):
+                        self._written.add(session_id)
+
+    async def _round(self, session_ids: set[str], show: Callable[[float], None]) -> set[str]:
+        """Copy each as it stood at one moment, oldest first. Gives those replaced meanwhile.
+
+        A handle opened before that moment reads that log, or fails. Later events wait for the
+        next run, so that DEST comes out in SOURCE's order of recency.
+        """
+        async with AsyncExitStack() as stack:
+            logs = await self._open_all(session_ids, stack)
+            snapshots = [s for s in await _quiet_list(self._source) if s.header["id"] in logs]
+            again = logs.keys() - {snapshot.header["id"] for snapshot in snapshots}
+            versions = _versions(snapshots[::-1], logs)
+            for version, progress in _terminal.shares(versions, lambda v: v.event_count, show):
+                with self._report.carrying_on(id=version.id):
+                    if not await self._copy_if_unreplaced(replace(version, progress=progress)):
+                        again.add(version.log.id)
+        return again
+
+    async def _open_all(
+        self, session_ids: set[str], stack: AsyncExitStack
+    ) -> dict[str, SessionHandle]:
+        logs = {}
+        for session_id in session_ids:
+            with self._report.carrying_on(id=session_id), suppress(SessionPersistenceNotFoundError):
+                log = await self._source.open(session_id, "read")
+                logs[session_id] = await stack.enter_async_context(log)
+        return logs
+
+    async def _copy_if_unreplaced(self, version: Version) -> bool:
+        try:
+            await version.log.read(0, 0)
+            status, added = await self._copy(version)
+            # A version that was replaced just now would look older than its copy, from here on.
+            await version.log.read(0, 0)
+        except SessionPersistenceNotFoundError:
+            return False
+        record = {"id": version.id, "status": status, "event_count": version.event_count}
+        cells = {} if status == "unchanged" else {"EVENTS": version.event_count, "ADDED": added}
+        self._report.row(record | {"added_count": added}, **cells)
+        return True
+
+    async def _copy(self, version: Version) -> tuple[str, int]:
+        held = await compare(self._dest, version, reread=self._reread)
+        if held.standing is Standing.SAME:
+            return "unchanged", 0
+        is_prefix = held.standing in (Standing.ABSENT, Standing.BEHIND)
+        if not is_prefix:
+            self._check_may_overwrite(version, held)
+        self._written.add(version.id)
+        if not is_prefix:
+            await _swapping.swap(self._dest, version, held)
+            return "rewritten", version.event_count
+        await extend(self._dest, version, held.snapshot)
+        if held.snapshot is None:
+            return "copied", version.event_count
+        return "extended", version.event_count - held.snapshot.event_count
+
+    def _check_may_overwrite(self, version: Version, held: Held) -> None:
+        """By default only a later version may: an old backup must not undo a live store."""
+        if self._overwrite or version.id in self._written:
+            return
+        if held.snapshot is None or held.standing is Standing.DAMAGED:
+            reason = "is damaged in DEST"
+        elif held.standing is Standing.AHEAD:
+            extra = held.snapshot.event_count - version.event_count
+            reason = f"goes on for {_terminal.counted(extra, 'event')} more in DEST"
+        elif held.snapshot.updated_at > version.snapshot.updated_at:
+            reason = "differs in DEST, and was updated there more recently"
+        else:
+            return
+        raise Failure(f"session {version.id!r} {reason}; --overwrite puts SOURCE's in its place")
+
+    async def _only_in_dest(self, snapshot: SessionSnapshot, delete: bool) -> None:
+        session_id = snapshot.header["id"]
+        try:
+            if await self._source.stat(session_id) is not None:
+                return
+        except SessionPersistenceCorruptionError:
+            return  # Reported when it was listed. Its backup is what it needs.
+        record = {"id": session_id, "event_count": snapshot.event_count, "added_count": 0}
+        if delete:
+            await self._dest.delete(session_id)
+            self._report.row(record | {"status": "deleted"}, EVENTS=snapshot.event_count, ADDED=0)
+        else:
+            self._report.row(record | {"status": "kept"})
+
+
+def _versions(snapshots: list[SessionSnapshot], logs: dict[str, SessionHandle]) -> list[Version]:
+    """SOURCE may be a backup whose last run was killed. Its stage may then be the whole session."""
+    versions: dict[str, Version] = {}
+    staged = []
+    for snapshot in snapshots:
+        log = logs[snapshot.header["id"]]
+        if _swapping.staged_id(snapshot) is not None:
+            staged.append(_swapping.staged_version(log, snapshot))
+        else:
+            versions[log.id] = Version(log, log.header, log.inherited_event_count, snapshot)
+    for stage in filter(None, staged):
+        own = versions.get(stage.id)
+        if own is None or (
+            exact(own.header) == exact(stage.header) and own.event_count < stage.event_count
+        ):
+            versions[stage.id] = stage
+    return list(versions.values())
+
+
+async def _quiet_list(store: SessionPersistence) -> list[SessionSnapshot]:
+    """A damaged session is reported once, where it matters."""
+    with logged_as(lambda message: None):
+        return await store.list()

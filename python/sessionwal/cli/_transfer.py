@@ -1,0 +1,180 @@
+"""The commands that move sessions: copy, import and export."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from sessionwal import SessionPersistence, SessionSnapshot, dsh
+
+from . import _stores, _terminal
+from ._backup import Backup
+from ._report import Failure, Report, reporting
+
+
+@click.command()
+@click.argument("source", metavar="SOURCE")
+@click.argument("dest", metavar="DEST")
+@click.option("--delete", is_flag=True, help="Erase sessions from DEST that SOURCE does not have.")
+@click.option(
+    "--overwrite",
+    is_flag=True,
+    help="Also rewrite a session that is newer, longer or damaged in DEST.",
+)
+@click.option("--reread", is_flag=True, help="Compare every event, also of unchanged sessions.")
+@reporting
+async def copy(
+    report: Report, source: str, dest: str, delete: bool, overwrite: bool, reread: bool
+) -> None:
+    """Back up a live store into another, incrementally.
+
+    Either may be a folder or a postgresql:// URL. A session that was replaced or re-created in
+    SOURCE is rewritten in DEST. One that was deleted from SOURCE stays, unless --delete is given.
+    """
+    async with _stores.existing(source) as from_store:
+        _stores.check_distinct(source, dest)
+        async with _stores.destination(dest) as to_store:
+            with _terminal.progress_bar("Copying") as show:
+                backup = Backup(report, from_store, to_store, overwrite=overwrite, reread=reread)
+                await backup.run(delete, show)
+    report.summarize()
+    if kept := report.counts["kept"]:
+        sessions = _terminal.counted(kept, "session")
+        report.say(f"DEST keeps {sessions} that SOURCE does not have; see --delete")
+
+
+@click.command("import")
+@click.argument("location", metavar="STORE")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option(
+    "--valid-prefix", is_flag=True, help="Of a damaged log, import the events before the damage."
+)
+@reporting
+async def import_(
+    report: Report, location: str, sources: tuple[str, ...], valid_prefix: bool
+) -> None:
+    """Import logs of DeepSeek Harness.
+
+    SOURCE is a log, zstd or plain, or a folder with logs under it, and is never changed. Run
+    again, this adds only what is new.
+    """
+    async with _stores.destination(location) as store:
+        paths = list(dict.fromkeys(path for source in sources for path in _logs_of(source)))
+        with _terminal.progress_bar("Importing") as show:
+            for path, progress in _terminal.shares(paths, _size_of, show):
+                with report.carrying_on(path=str(path)):
+                    await _import(report, store, path, valid_prefix, progress)
+    report.summarize()
+
+
+def _logs_of(source: str) -> list[Path]:
+    if logs := dsh.find_logs(_stores.path_of(source, "SOURCE")):
+        return logs
+    raise Failure(f"{source!r} has no harness log (session*.jsonl or .jsonl.zstd) under it")
+
+
+def _size_of(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_size
+    return 0
+
+
+async def _import(
+    report: Report,
+    store: SessionPersistence,
+    path: Path,
+    valid_prefix: bool,
+    progress: Callable[[float], None],
+) -> None:
+    try:
+        done = await dsh.import_log(store, path, valid_prefix=valid_prefix, progress=progress)
+    except dsh.PartlyValidLogError as error:
+        offer = f"--valid-prefix imports the {_terminal.counted(error.seq, 'event')} before it"
+        report.fail(f"{error}; {offer}", id=error.session_id, path=str(path))
+        return
+    status = "imported" if done.created else "extended" if done.added_count else "unchanged"
+    record = {
+        "id": done.session_id,
+        "status": status,
+        "path": str(path),
+        "event_count": done.event_count,
+        "added_count": done.added_count,
+        "torn_at": done.torn_at,
+        "damage": done.damage and str(done.damage),
+    }
+    cells = {} if status == "unchanged" else {"EVENTS": done.event_count, "ADDED": done.added_count}
+    report.row(record, **cells)
+    took = f"took the valid prefix of {_terminal.counted(done.event_count, 'event')}"
+    if done.damage is not None:
+        _terminal.note(f"{done.damage}; {took}")
+    elif done.torn_at is not None:
+        _terminal.note(f"{str(path)!r} has a torn tail from offset {done.torn_at}; {took}")
+
+
+@click.command()
+@click.argument("location", metavar="STORE")
+@click.argument("dest", metavar="DEST")
+@click.argument("session_ids", metavar="[ID...]", nargs=-1)
+@click.option(
+    "--format",
+    type=click.Choice(["dsh"], case_sensitive=False),
+    default="dsh",
+    expose_value=False,
+    help="The only format so far: DeepSeek Harness's.",
+)
+@click.option(
+    "--compression",
+    type=click.Choice(["zstd", "none"], case_sensitive=False),
+    default="zstd",
+    show_default=True,
+    help="It must be what the harness is set to.",
+)
+@reporting
+async def export(
+    report: Report,
+    location: str,
+    dest: str,
+    session_ids: tuple[str, ...],
+    compression: dsh.Compression,
+) -> None:
+    """Export sessions to a root of DeepSeek Harness.
+
+    DEST is the root, like ~/.dsh/sessions, and is made if need be. No log in it is overwritten.
+    """
+    root = _stores.path_of(dest, "DEST")
+    if _stores.is_store(root):
+        raise Failure(f"{dest!r} is a sessionwal store, not a harness root; `copy` writes to those")
+    if root.exists() and not root.is_dir():
+        raise Failure(f"{dest!r} is no folder")
+    async with _stores.existing(location) as store:
+        snapshots = await _stores.chosen(report, store, session_ids)
+        with _terminal.progress_bar("Exporting") as show:
+            for snapshot, progress in _terminal.shares(snapshots, lambda s: s.size_bytes, show):
+                session_id = snapshot.header["id"]
+                with report.carrying_on(id=session_id):
+                    done = await dsh.export_session(
+                        store, session_id, root, compression=compression, progress=progress
+                    )
+                    _print_exported(report, snapshot, done)
+    report.summarize()
+
+
+def _print_exported(report: Report, snapshot: SessionSnapshot, done: dsh.Exported) -> None:
+    session_id, cwd = snapshot.header["id"], snapshot.header.get("cwd")
+    record = {
+        "id": session_id,
+        "status": "exported",
+        "path": str(done.path),
+        "event_count": done.event_count,
+        "first_unknown_seq": done.first_unknown_seq,
+    }
+    report.row(record, EVENTS=done.event_count)
+    if done.first_unknown_seq is not None:
+        _terminal.note(
+            f"the harness will refuse session {session_id!r} unless it knows the type of seq "
+            f"{done.first_unknown_seq}, which is not marked ignorable"
+        )
+    if cwd is not None and not os.path.isdir(cwd):
+        report.note_once(f"the harness needs the folder {cwd!r} to go on with a session made there")
