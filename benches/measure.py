@@ -64,6 +64,14 @@ def medians(runs, repeats):
     return {name: statistics.median(found) for name, found in interleaved(runs, repeats).items()}
 
 
+def column_medians(runs, repeats):
+    """`medians` for functions that each give several numbers."""
+    return {
+        name: [statistics.median(column) for column in zip(*found, strict=True)]
+        for name, found in interleaved(runs, repeats).items()
+    }
+
+
 def print_table(title, headings, rows):
     """Print a Markdown table that also lines up in a terminal. Cells are formatted already."""
     lines = [[str(cell) for cell in row] for row in (headings, *rows)]

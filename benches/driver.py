@@ -1,0 +1,100 @@
+"""One run of writers against one store, the same for every contestant.
+
+Untimed: opening the store, creating the sessions, and the first durable batch of each.
+Timed: every later write, the checkpoints that they cause, and closing the store.
+Untimed: reading everything back through a new instance, and comparing it.
+"""
+
+import array
+import asyncio
+import contextlib
+import gc
+import itertools
+import math
+import time
+from typing import NamedTuple
+
+from . import measure
+from .stores.ours import Sessionwal
+
+
+class Run(NamedTuple):
+    latencies: array.array
+    """The seconds from the start of each write until it was durable."""
+    seconds: float
+    closing_seconds: float
+    """The part of `seconds` that closing took."""
+    syncs: int | None
+
+    @property
+    def rate(self):
+        return len(self.latencies) / self.seconds
+
+
+def run(make, workload, sessions, seconds):
+    with measure.scratch() as folder:
+        return asyncio.run(drive(make(folder), folder, workload, sessions, seconds=seconds))
+
+
+async def drive(store, folder, workload, sessions, *, seconds=math.inf, flushes=None):
+    """Each session writes, one durable batch at a time, for `seconds` or `flushes` times."""
+    streams = [itertools.islice(workload.stream(session), flushes) for session in range(sessions)]
+    latencies = array.array("d")
+    await store.start(sessions)
+    await write_all(store, streams, 0, array.array("d"))
+    measure.settle(folder)
+    gc.collect()
+    syncs = _syncs(store)
+    started = time.perf_counter()
+    counts = await write_all(store, streams, started + seconds, latencies)
+    written = time.perf_counter()
+    await store.close()
+    closed = time.perf_counter()
+    await verify(store, workload, counts)
+    syncs = None if syncs is None else _syncs(store) - syncs
+    return Run(latencies, closed - started, closed - written, syncs)
+
+
+async def write_all(store, streams, deadline, latencies):
+    """Write at least one batch of each stream; give the number of events each then has."""
+
+    async def keep_writing(session, stream):
+        write, clock, record = store.write, time.perf_counter, latencies.append
+        for seq, events in stream:
+            before = clock()
+            await write(session, seq, events)
+            after = clock()
+            record(after - before)
+            if after > deadline:
+                break
+        return seq + len(events)
+
+    return await asyncio.gather(*itertools.starmap(keep_writing, enumerate(streams)))
+
+
+async def verify(store, workload, counts):
+    with collector(False):
+        sessions = 0
+        async for events in store.read_back(len(counts)):
+            check(events, workload.events(counts[sessions], sessions))
+            sessions += 1
+    check([sessions], [len(counts)])
+
+
+def check(found, expected):
+    if found != list(expected):
+        raise RuntimeError("what was read back is not what was written")
+
+
+@contextlib.contextmanager
+def collector(enabled):
+    if not enabled:
+        gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _syncs(store):
+    return store.store.stats()["syncs"] if isinstance(store, Sessionwal) else None

@@ -1,0 +1,56 @@
+"""The contestants.
+
+Each is made from an empty folder, and has `start(sessions)`, `write(session, seq, events)`, which
+resolves once the batch is durable, `close()`, and `read_back(sessions)`, which yields the events
+of each session from the closed files.
+"""
+
+from functools import partial
+
+from .databases import Aiosqlite, Lmdb, Rocksdb, Sqlite
+from .files import Floor, Jsonl
+from .ours import Sessionwal
+
+OURS = {
+    "native": {},
+    "uring": {"io": "uring"},
+    "pwrite": {"io": "pwrite"},
+    "pure": {"backend": "pure"},
+}
+PEERS = {"sqlite": Sqlite, "lmdb": Lmdb, "rocksdb": Rocksdb, "jsonl": Jsonl, "aiosqlite": Aiosqlite}
+LABELS = {
+    "native": "sessionwal",
+    "uring": 'sessionwal, io="uring"',
+    "pwrite": 'sessionwal, io="pwrite"',
+    "pure": 'sessionwal, backend="pure"',
+    "sqlite": "SQLite, group commit",
+    "lmdb": "LMDB, group commit",
+    "rocksdb": "RocksDB, group commit",
+    "jsonl": "JSONL, thread pool",
+    "aiosqlite": "aiosqlite, a commit each",
+    "floor": "bare write and fdatasync",
+}
+
+
+def tuned(name, workload, sessions):
+    """A peer's options for this work. `python -m benches tuning` tries the alternatives."""
+    return {
+        "sqlite": {"split": False, "page_bytes": 4096, "wal_bytes": 4 << 20, "clustered": False},
+        "lmdb": {"split": False, "writemap": False, "indexed": False},
+        "rocksdb": {
+            "split": False,
+            "memtable_bytes": 64 << 20,
+            "recycle": 0,
+            "compression": "none",
+            "blobs": False,
+        },
+        "jsonl": {"threads": 16},
+        "aiosqlite": {},
+    }[name]
+
+
+def maker(name, workload, sessions):
+    """A function from a folder to the contestant `name`, set up for this work."""
+    if name in OURS:
+        return partial(Sessionwal, **OURS[name])
+    return Floor if name == "floor" else partial(PEERS[name], **tuned(name, workload, sessions))
