@@ -1,6 +1,7 @@
 """Chooses the engine for a location. Each is imported only when it is chosen."""
 
 import os
+import re
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -10,6 +11,8 @@ Backend = Literal["native", "pure"]
 IoMode = Literal["auto", "uring", "pwrite"]
 
 _POSTGRES_SCHEMES = ("postgresql://", "postgres://")
+# `Path` folds the two slashes of a URL into one.
+_URL = re.compile(r"[\w+.-]+://|postgres(ql)?:/", re.IGNORECASE)
 
 
 def is_postgres(location: object) -> bool:
@@ -25,10 +28,11 @@ def make_engine(location: str | os.PathLike[str], backend: Backend, io: IoMode) 
         from ._postgres import PostgresEngine
 
         return PostgresEngine(location)
-    scheme, is_url, _ = location.partition("://")
-    if is_url and "/" not in scheme:
+    if url := _URL.match(location):
         # Not quoted in full, and never made a folder: the rest may hold a password.
-        raise ValueError(f"location must be a path or a postgresql:// URL, not a {scheme}:// URL")
+        raise ValueError(
+            f"location must be a path, or a postgresql:// URL as a str, not {url[0]}..."
+        )
     if not location or "\0" in location:
         raise ValueError("location must be a path that is not empty and has no NUL")
     root = str(Path(location).absolute())

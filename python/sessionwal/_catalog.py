@@ -1,7 +1,6 @@
 """Sessions seen from outside: snapshots, revisions, listing and retention."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -11,8 +10,6 @@ from ._engine import Engine, Info, Position
 from ._types import SessionHeader, SessionSnapshot
 from ._vocabulary import Vocabulary
 from ._waiting import to_the_end
-
-log = logging.getLogger("sessionwal")
 
 _SNAPSHOTS_PER_TURN = 2000
 
@@ -37,6 +34,7 @@ def snapshot(engine: Engine, vocabulary: Vocabulary, info: Info) -> SessionSnaps
         info.position.length,
         info.size_bytes,
         info.updated_us // 1000,
+        info.position.digest,
         info.updated_us,
     )
 
@@ -81,7 +79,7 @@ async def page(
         if index % _SNAPSHOTS_PER_TURN == 0:
             await asyncio.sleep(0)
     for failure in errors:
-        log.warning("left out of the list: %s", failure)
+        _errors.log.warning("left out of the list: %s", failure)
     return snapshots
 
 

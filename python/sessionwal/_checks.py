@@ -48,10 +48,11 @@ def seconds(value: object, name: str) -> float:
     return float(value)
 
 
-def mapping(value: object, name: str) -> Mapping[str, Any]:
+def mapping(value: object, name: str) -> dict[str, Any]:
+    """The items that will be stored, which a mapping's own look-ups need not agree with."""
     if not isinstance(value, Mapping):
         raise _wrong_type(value, name, "a mapping")
-    return value
+    return dict(value.items())
 
 
 def new_session(codec: Codec, header: object, inherited_event_count: object) -> NewSession:

@@ -132,7 +132,8 @@ class Engine(Protocol):
     def replace(self, session_id: str, seen: Position, events: bytes, count: int) -> Future[bool]:
         """Swap the log for `events` under a new identity, if it stands exactly at `seen`.
 
-        Erases the old events. Fails with `SessionAlreadyOwnedError`.
+        Erases the old events, and lowers the inherited count to at most `count`.
+        Fails with `SessionAlreadyOwnedError`.
         """
 
     def delete(self, session_id: str, seen: Position | None) -> Future[bool]:

@@ -1,5 +1,10 @@
 """The exceptions, and the messages that more than one backend gives."""
 
+import logging
+
+log = logging.getLogger("sessionwal")
+"""For what goes wrong where there is no caller to raise it to."""
+
 
 class SessionPersistenceError(Exception):
     """Base of every sessionwal error. `session_id` names the session, where there is one."""

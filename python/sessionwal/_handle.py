@@ -1,6 +1,7 @@
 """`SessionHandle`: one open channel onto a stored session."""
 
 import asyncio
+import threading
 import warnings
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing
@@ -42,6 +43,7 @@ class SessionHandle:
         self._writer = writer
         self._appender = None if writer is None else Appender(writer, engine.codec)
         self._refusal: Callable[[str], Exception] | None = None
+        self._closing = threading.Lock()  # Orders a close and another thread's store-wide flush.
 
     @property
     def id(self) -> str:
@@ -149,17 +151,19 @@ class SessionHandle:
     def _begin_close(self) -> asyncio.Future[None] | None:
         if self._refusal is _errors.forked:
             self._check_open()
-        self._revoke(_closed)
-        return None if self._writer is None else self._writer.close()
+        with self._closing:
+            self._revoke(_closed)
+            return None if self._writer is None else self._writer.close()
 
     def _barrier(self) -> asyncio.Future[None] | None:
         """This handle's part in the store's `flush`. One that is closing is only waited for."""
         if self._writer is None or self._appender is None:
             return None
-        if self._refusal is not None:
-            return self._writer.close()
-        self._appender.admit(force=True)
-        return self._writer.flush()
+        with self._closing:
+            if self._refusal is not None:
+                return self._writer.close()
+            self._appender.admit(force=True)
+            return self._writer.flush()
 
     def _revoke(self, refusal: Callable[[str], Exception] = _closed) -> None:
         """Refuse every later call. Appends that have started are first taken, in their order."""

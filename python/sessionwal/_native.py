@@ -1,7 +1,6 @@
 """The native engine: the compiled core, and its tie to each event loop."""
 
 import asyncio
-import logging
 import os
 import warnings
 import weakref
@@ -9,7 +8,7 @@ from typing import Any, Self
 
 from . import _core
 from ._engine import Info
-from ._errors import SessionPersistenceError
+from ._errors import SessionPersistenceError, log
 from ._types import StoreStats
 
 if _core.DEBUG_BUILD:
@@ -36,7 +35,7 @@ def new_waiter() -> tuple[_core.Port, asyncio.Future[Any]]:
 
 def warn_of_relayed_filesystem() -> None:
     """The core calls this once for a store on FUSE or 9p."""
-    logging.getLogger("sessionwal").warning(
+    log.warning(
         "the store is on FUSE or 9p, where syncs and locks are only as good as what serves them"
     )
 

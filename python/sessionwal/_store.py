@@ -50,7 +50,8 @@ class SessionPersistence:
     ) -> SessionHandle:
         """A write handle on a new session, which is stored at its first append or flush."""
         engine = self._lifetime.use()
-        return await self._write_handle(engine.create(self._new(header, inherited_event_count)))
+        new = self._new(header, inherited_event_count)
+        return self._handle(*await _claimed(engine.create(new)))
 
     async def open(
         self,
@@ -76,9 +77,7 @@ class SessionPersistence:
         new = None if create is None else self._new(create, None)
         if new is not None and new.id != session_id:
             raise ValueError("the header given as create must have the id that is being opened")
-        return await until_unowned(
-            lambda: self._write_handle(self._lifetime.use(session_id).claim(session_id, new)), wait
-        )
+        return await until_unowned(lambda: self._claim(session_id, new), wait)
 
     async def fork(
         self, session_id: str, header: Mapping[str, Any], *, at: int | None = None
@@ -88,11 +87,14 @@ class SessionPersistence:
         at = None if at is None else _checks.count(at, "at")
         lineage = {"isSeeded": True, "parentSession": session_id}
         new = self._new({**_checks.mapping(header, "header"), **lineage}, 0)
-        parent = (await self._existing(session_id)).position
-        if at is not None and at > parent.length:
-            raise ValueError(f"at is past the {parent.length} events of session {session_id!r}")
-        new = new._replace(inherited=parent.length if at is None else at)
-        return await self._write_handle(self._lifetime.use(new.id).fork(session_id, parent, new))
+        parent = await self._existing(session_id)
+        length = parent.position.length
+        if at is not None and at > length:
+            raise ValueError(f"at is past the {length} events of session {session_id!r}")
+        new = new._replace(inherited=length if at is None else at)
+        await self._check_vocabulary(parent, new.inherited)
+        forking = self._lifetime.use(new.id).fork(session_id, parent.position, new)
+        return self._handle(*await _claimed(forking))
 
     async def stat(self, session_id: str) -> SessionSnapshot | None:
         """A snapshot of a session, or `None` if it is absent. Decodes no events."""
@@ -202,18 +204,16 @@ class SessionPersistence:
         _catalog.header_of(engine, self._vocabulary, info)
         return info
 
-    async def _write_handle(self, claiming: asyncio.Future[Writer]) -> SessionHandle:
-        writer = await to_the_end(claiming, undo=lambda writer: writer.close())
-        engine, info = self._lifetime.engine, writer.info
+    async def _claim(self, session_id: str, new: NewSession | None) -> SessionHandle:
+        engine = self._lifetime.use(session_id)
+        info, writer = await _claimed(engine.claim(session_id, new))
         if writer.discarded_bytes:
-            _catalog.log.warning(
-                "session %r: cut a torn tail of %d bytes", info.id, writer.discarded_bytes
+            _errors.log.warning(
+                "session %r: cut a torn tail of %d bytes", session_id, writer.discarded_bytes
             )
         try:
             _catalog.header_of(engine, self._vocabulary, info)
-            if self._vocabulary.event_types is not None:
-                async for _ in Reader(engine, self._vocabulary, info).pieces(0, END):
-                    pass
+            await self._check_vocabulary(info, END)
         except GeneratorExit:
             writer.release()
             raise
@@ -222,10 +222,21 @@ class SessionPersistence:
             raise
         return self._handle(info, writer)
 
+    async def _check_vocabulary(self, info: Info, stop: int) -> None:
+        if self._vocabulary.event_types is not None:
+            async for _ in Reader(self._lifetime.engine, self._vocabulary, info).pieces(0, stop):
+                pass
+
     def _handle(self, info: Info, writer: Writer | None) -> SessionHandle:
         handle = SessionHandle(self, self._lifetime.engine, self._vocabulary, info, writer)
         self._lifetime.adopt(handle)
         return handle
+
+
+async def _claimed(claiming: asyncio.Future[Writer]) -> tuple[Info, Writer]:
+    """A caller that is cancelled meanwhile keeps no claim."""
+    writer = await to_the_end(claiming, undo=lambda writer: writer.close())
+    return writer.info, writer
 
 
 _Outcomes = Mapping[SessionHandle, asyncio.Future[None] | None]

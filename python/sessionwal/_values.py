@@ -5,7 +5,8 @@ the value into a plain one or to say exactly where it fails.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 from ._engine import Codec
@@ -91,42 +92,42 @@ class _Walk:
     def _container(self, value: Mapping[Any, Any] | Sequence[Any], path: list[str]) -> _Plain:
         if id(value) in self._open:
             raise TypeError(f"{_spell(path)} contains itself: a cycle")
-        _, plain = self._done.get(id(value), (None, None))
-        if len(path) - 1 + (plain.nesting if plain else 1) > NESTING_MAX:
+        _, known = self._done.get(id(value), (None, None))
+        if len(path) - 1 + (known.nesting if known else 1) > NESTING_MAX:
             raise ValueError(f"{_spell(path)} is nested more than {NESTING_MAX} deep")
-        if plain is None:
-            self._open.add(id(value))
-            plain = (
-                self._map(value, path) if isinstance(value, Mapping) else self._list(value, path)
-            )
-            self._open.remove(id(value))
-            self._done[id(value)] = value, plain
-        return plain
-
-    def _list(self, value: Sequence[Any], path: list[str]) -> _Plain:
-        items, size, nesting = [], 1, 0
-        for index, item in enumerate(value):
-            plain = self.value(item, [*path, f"[{index}]"])
+        if known:
+            return known
+        self._open.add(id(value))
+        fields = _fields(value, path) if isinstance(value, Mapping) else None
+        steps = _key_steps(fields) if fields is not None else map("[{}]".format, count())
+        items, size, nesting = [], 1 + sum(map(len, fields or ())), 0
+        for step, item in zip(steps, value if fields is None else fields.values(), strict=False):
+            plain = self.value(item, [*path, step])
             items.append(plain.value)
             size += plain.bytes_min
             nesting = max(nesting, plain.nesting)
-        return _Plain(items, size, nesting + 1)
+        whole = items if fields is None else dict(zip(fields, items, strict=True))
+        self._open.remove(id(value))
+        self._done[id(value)] = value, (plain := _Plain(whole, size, nesting + 1))
+        return plain
 
-    def _map(self, value: Mapping[Any, Any], path: list[str]) -> _Plain:
-        items: dict[str, Any] = {}
-        size, nesting = 1, 0
-        for index, (key, item) in enumerate(value.items()):
-            if not issubclass(type(key), str):
-                raise TypeError(f"{_spell(path)} has a key of type {type(key).__name__}, not str")
-            if (key := str.__str__(key)) in items:
-                raise TypeError(f"{_spell(path)} has two keys that are the same str")
-            # A key that is no short name is likely to be content, which an error never quotes.
-            is_name = len(key) <= _PATH_KEY_CHARS_MAX and key.replace("-", "_").isidentifier()
-            plain = self.value(item, [*path, f".{key}" if is_name else f".<key {index}>"])
-            items[key] = plain.value
-            size += len(key) + 1 + plain.bytes_min
-            nesting = max(nesting, plain.nesting)
-        return _Plain(items, size, nesting + 1)
+
+def _fields(value: Mapping[Any, Any], path: list[str]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, item in value.items():
+        if not issubclass(type(key), str):
+            raise TypeError(f"{_spell(path)} has a key of type {type(key).__name__}, not str")
+        if (key := str.__str__(key)) in fields:
+            raise TypeError(f"{_spell(path)} has two keys that are the same str")
+        fields[key] = item
+    return fields
+
+
+def _key_steps(keys: Iterable[str]) -> Iterator[str]:
+    for index, key in enumerate(keys):
+        # A key that is no short name is likely to be content, which an error never quotes.
+        is_name = len(key) <= _PATH_KEY_CHARS_MAX and key.replace("-", "_").isidentifier()
+        yield f".{key}" if is_name else f".<key {index}>"
 
 
 def _spell(path: list[str]) -> str:

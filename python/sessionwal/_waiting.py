@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from ._errors import SessionAlreadyOwnedError
+from ._errors import SessionAlreadyOwnedError, SessionOwnershipLostError, log
 
 T = TypeVar("T")
 
@@ -31,12 +31,15 @@ async def to_the_end(
             cancelled = error
     if cancelled is None:
         return work.result()
-    if work.exception() is None and undo is not None:
+    failure = work.exception()
+    if failure is None and undo is not None:
         try:
             await to_the_end(undo(work.result()))
         except Exception as error:
-            raise cancelled from error
-    raise cancelled from work.exception()
+            failure = error
+    if isinstance(failure, OSError | SessionOwnershipLostError):
+        log.error("an operation failed after its caller was cancelled: %s", failure)
+    raise cancelled from failure
 
 
 async def until_unowned(attempt: Callable[[], Awaitable[T]], wait_seconds: float) -> T:

@@ -27,10 +27,13 @@ pub fn malformed() -> PyErr {
 /// Decodes exactly one value.
 #[pyfunction]
 pub fn decode<'py>(py: Python<'py>, data: &[u8]) -> PyResult<Bound<'py, PyAny>> {
-    with_decoder(py, data, |decoder| {
+    let decoded = with_decoder(py, data, |decoder| {
         let value = decoder.value(NESTING_MAX)?;
         if decoder.rest.is_empty() { Ok(value) } else { Err(malformed()) }
-    })
+    });
+    // A UnicodeDecodeError would carry the content.
+    decoded
+        .map_err(|error| if error.is_instance_of::<PyValueError>(py) { malformed() } else { error })
 }
 
 /// Decodes some events from the front of `bytes`, and moves `bytes` and `seqs` past them.

@@ -4,7 +4,10 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use rmp::encode as put;
 
-use crate::{BIG_INT, NESTING_MAX, cpython, objects};
+use crate::{BIG_INT, NESTING_MAX, cpython, measure, objects};
+
+/// A larger batch is measured first, so that one past its limit is refused without being built.
+const UNMEASURED_BYTES_MAX: usize = 4 << 20;
 
 enum Stop {
     GiveUp,
@@ -24,16 +27,30 @@ pub fn encode<'py>(
     value_bytes_max: usize,
     bytes_max: usize,
 ) -> PyResult<Option<Bound<'py, PyBytes>>> {
+    let mut encoded = encode_within(values, value_bytes_max, bytes_max.min(UNMEASURED_BYTES_MAX));
+    if matches!(encoded, Err(Stop::GiveUp)) && measure::may_fit(values, value_bytes_max, bytes_max)
+    {
+        encoded = encode_within(values, value_bytes_max, bytes_max);
+    }
+    match encoded {
+        Ok(bytes) => Ok(Some(PyBytes::new(values.py(), &bytes))),
+        Err(Stop::GiveUp) => Ok(None),
+        Err(Stop::Raise(error)) => Err(error),
+    }
+}
+
+fn encode_within(
+    values: &Bound<'_, PyList>,
+    value_bytes_max: usize,
+    bytes_max: usize,
+) -> Result<Vec<u8>, Stop> {
     let mut encoder = Encoder { out: put::ByteBuf::with_capacity(4096), len_max: 0 };
     for value in values {
         encoder.len_max = bytes_max.min(encoder.out.as_slice().len() + value_bytes_max);
-        match encoder.value(&value, NESTING_MAX).and_then(|()| encoder.fits(0)) {
-            Ok(_) => {}
-            Err(Stop::GiveUp) => return Ok(None),
-            Err(Stop::Raise(error)) => return Err(error),
-        }
+        encoder.value(&value, NESTING_MAX)?;
+        encoder.fits(0)?;
     }
-    Ok(Some(PyBytes::new(values.py(), encoder.out.as_slice())))
+    Ok(encoder.out.into_vec())
 }
 
 /// Writing to a `ByteBuf` cannot fail, so those results are dropped.

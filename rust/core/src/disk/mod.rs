@@ -6,6 +6,7 @@ mod os;
 #[cfg(target_os = "linux")]
 mod uring;
 
+use std::any::Any;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
@@ -44,7 +45,7 @@ pub trait Disk: Send + Sync {
     }
 }
 
-pub trait DiskFile: Send + Sync {
+pub trait DiskFile: Any + Send + Sync {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize>;
     fn truncate(&self, len: u64) -> io::Result<()>;
@@ -166,10 +167,6 @@ barriers! {
     /// The removal of journals that held an erased session.
     ErasedJournals,
     ErasedTrash,
-    /// A killed delete's rename, before its trash goes.
-    CollectedTrash,
-    /// A session's deletion, before the journal that it needed goes.
-    CollectedName,
-    /// A session's replacement, before the journal that it needed goes.
-    CollectedFolder,
+    /// A killed delete's rename, before the session's trash and journals go.
+    Collection,
 }

@@ -21,7 +21,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 7] =
+    pub const ALL: [Self; 7] =
         [Self::Head, Self::Start, Self::Part, Self::Batch, Self::Mark, Self::Close, Self::Seal];
 
     pub fn opens(self) -> bool {

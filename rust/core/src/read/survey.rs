@@ -108,12 +108,13 @@ impl Survey {
     }
 
     fn walk(&mut self, segment: &mut Segment) -> Result<()> {
+        let opened = self.offset > 0 || self.open(segment)?;
         let next_seq = self.places.get(1).map(|next| next.first_seq);
         if next_seq.is_none() {
             segment.window.lay_over(Arc::clone(&self.ending.proof.overlay));
         }
-        if self.offset == 0 {
-            return self.open(segment);
+        if !opened {
+            return self.resume(segment);
         }
         let stop = next_seq.or(self.ending.known.map(|(_, count, _)| count)).unwrap_or(u64::MAX);
         let nowhere = Position { identity: 0, count: 0, digest: 0 };
@@ -138,7 +139,8 @@ impl Survey {
         Ok(())
     }
 
-    fn open(&mut self, segment: &mut Segment) -> Result<()> {
+    /// Steps over the opening frame, if it is intact.
+    fn open(&mut self, segment: &mut Segment) -> Result<bool> {
         let opened = match segment.place.first_seq {
             0 => end::read_head(segment, &self.folder).map(|(header, head)| {
                 self.found.push_back(Finding::Head(head));
@@ -147,9 +149,10 @@ impl Survey {
             _ => end::read_start(segment).map(|(header, _)| header),
         };
         match opened {
-            Err(Error::Corrupt(_)) => self.resume(segment),
-            opened => opened.map(|header| self.offset = header.end()),
+            Err(Error::Corrupt(_)) => return Ok(false),
+            opened => self.offset = opened?.end(),
         }
+        Ok(true)
     }
 
     /// Reports the damage here, and goes to the next intact frame or trailer.

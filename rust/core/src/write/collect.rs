@@ -1,11 +1,12 @@
 //! Removes what dead instances and erased sessions have left in the journals and the trash.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
+use super::instance::Claim;
 use super::tail::WRITE_BYTES;
 use crate::disk::{Barrier, Mode};
-use crate::error::{Result, if_present};
-use crate::format::LeaseId;
+use crate::error::Result;
 use crate::format::names::{Folder, Key, Numbered};
 use crate::format::record::Record;
 use crate::read::root::Root;
@@ -14,69 +15,75 @@ use crate::read::{end, journals};
 
 /// Removes dead instances' trash, and those of their journals that no session needs any more.
 pub fn collect(root: &Root) -> Result<()> {
-    collect_trash(root)?;
+    let mut garbage = dead_trash(root)?;
     let mut folders = None;
     for journal in journals::list(root)? {
         if root.is_alive(journal.instance)? {
             continue;
         }
-        let folders = match &mut folders {
+        // Listed after the instance is known to be dead, so that none of its sessions is missed.
+        folders.take_if(|(listed_for, _)| *listed_for != journal.instance);
+        let (_, folders) = match &mut folders {
             Some(folders) => folders,
-            none => none.insert(
-                root.folders(b"")?.into_iter().map(|folder| (folder.key, folder)).collect(),
-            ),
+            none => none.insert((journal.instance, by_key(root.folders(b"")?))),
         };
         // A session that cannot be read keeps its journal, and no other.
-        let _ = collect_journal(root, journal, folders);
-    }
-    Ok(())
-}
-
-fn collect_journal(root: &Root, journal: Numbered, folders: &BTreeMap<Key, Folder>) -> Result<()> {
-    let Some((_, index)) = journals::open(root, journal, Mode::Read)? else { return Ok(()) };
-    let stored =
-        || index.records.iter().filter_map(|(key, records)| Some((folders.get(key)?, records)));
-    for (folder, records) in stored() {
-        let lease = end::unclosed_lease(root, folder)?;
-        if records.iter().any(|record| {
-            lease == Some(LeaseId { instance: journal.instance, token: record.token })
-        }) {
-            return Ok(());
+        if is_needed(root, journal, folders).is_ok_and(|needed| !needed) {
+            garbage.push(root.layout.journal(journal));
         }
     }
-    // A killed delete or replace may have left its rename unsynced, and a power cut would bring
-    // back a lease that needs this journal.
-    for (folder, _) in stored() {
-        if_present(root.files.sync_folder(&folder.path, Barrier::CollectedFolder))?;
-    }
-    root.files.sync_folder(&root.layout.sessions, Barrier::CollectedName)?;
-    root.files.remove(&root.layout.journal(journal))
+    remove(root, &garbage)
 }
 
-fn collect_trash(root: &Root) -> Result<()> {
-    let Root { files, layout, .. } = root;
+fn by_key(folders: Vec<Folder>) -> BTreeMap<Key, Folder> {
+    folders.into_iter().map(|folder| (folder.key, folder)).collect()
+}
+
+fn is_needed(root: &Root, journal: Numbered, folders: &BTreeMap<Key, Folder>) -> Result<bool> {
+    let Some((_, index)) = journals::open(root, journal, Mode::Read)? else { return Ok(false) };
+    for (key, records) in &index.records {
+        let Some(folder) = folders.get(key) else { continue };
+        let lease =
+            end::unclosed_lease(root, folder)?.filter(|lease| lease.instance == journal.instance);
+        if lease.is_some_and(|lease| records.iter().any(|record| record.token == lease.token)) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn dead_trash(root: &Root) -> Result<Vec<PathBuf>> {
     let mut dead = Vec::new();
-    for entry in files.list(&layout.trash)?.iter().filter_map(|name| Numbered::of_trash(name)) {
+    for entry in
+        root.files.list(&root.layout.trash)?.iter().filter_map(|name| Numbered::of_trash(name))
+    {
         if !root.is_alive(entry.instance)? {
-            dead.push(entry);
+            dead.push(root.layout.trash_entry(entry));
         }
     }
-    if !dead.is_empty() {
-        files.sync_folder(&layout.sessions, Barrier::CollectedTrash)?;
-    }
-    dead.into_iter().try_for_each(|entry| files.remove(&layout.trash_entry(entry)))
+    Ok(dead)
 }
 
-/// Wipes every copy of a session's events outside its folder. The caller holds its lock, and has
-/// durably deleted or replaced it.
-pub fn erase(root: &Root, key: Key) -> Result<()> {
-    let Root { files, layout, .. } = root;
-    for journal in journals::list(root)? {
-        erase_records(root, journal, key)?;
+fn remove(root: &Root, garbage: &[PathBuf]) -> Result<()> {
+    if !garbage.is_empty() {
+        // A killed delete may have left its rename unsynced, and a power cut would then bring the
+        // session back without its files or its journal.
+        root.files.sync_folder(&root.layout.sessions, Barrier::Collection)?;
     }
-    collect_trash(root)?;
-    if_present(files.sync_folder(&layout.journals, Barrier::ErasedJournals))?;
-    files.sync_folder(&layout.trash, Barrier::ErasedTrash)
+    garbage.iter().try_for_each(|path| root.files.remove(path))
+}
+
+/// Wipes every copy of a session's events outside its folder, once it is durably deleted or
+/// replaced.
+pub fn erase(root: &Root, claim: &Claim) -> Result<()> {
+    for journal in journals::list(root)? {
+        erase_records(root, journal, claim.folder.key)?;
+    }
+    let litter = claim.instance.litter.lock().clone();
+    remove(root, &[dead_trash(root)?, litter.clone()].concat())?;
+    claim.instance.litter.lock().retain(|path| !litter.contains(path));
+    root.files.sync_folder(&root.layout.journals, Barrier::ErasedJournals)?;
+    root.files.sync_folder(&root.layout.trash, Barrier::ErasedTrash)
 }
 
 fn erase_records(root: &Root, journal: Numbered, key: Key) -> Result<()> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::checkpoint::{Job, Task};
-use super::draft::Failure;
+use super::failure::Failure;
 use super::inbox::Inbox;
 use super::lease::{Done, Lease};
 use super::round::Rounds;
@@ -57,12 +57,9 @@ impl Committer {
             leases.append(&mut self.dirty);
             self.dirty_due = None;
         }
-        let repeats = !leases.is_empty();
         leases.append(&mut mail.ready);
-        if repeats {
-            let mut listed = HashSet::new();
-            leases.retain(|lease| listed.insert(Arc::as_ptr(lease)));
-        }
+        let mut listed = HashSet::with_capacity(leases.len());
+        leases.retain(|lease| listed.insert(Arc::as_ptr(lease)));
         self.rounds.run(leases, now);
         self.after_round();
         if !self.dirty.is_empty() {

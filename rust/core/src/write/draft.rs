@@ -1,12 +1,13 @@
 //! Builds segments in the trash, and gives them their names only once they are whole and synced.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::failure::{Attempt, Failure};
 use super::instance::Instance;
 use super::tail::{Opening, Tail};
 use crate::disk::{Barrier, File, Mode};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::events::Chunk;
 use crate::format::frame::{Head, Kind, Place};
 use crate::format::framer::{Framer, Pen};
@@ -17,25 +18,25 @@ use crate::read::root::Root;
 /// An entry of the trash, which is removed unless it has been renamed away.
 pub struct Scratch<'a> {
     root: &'a Root,
+    instance: &'a Instance,
     pub path: PathBuf,
     moved: bool,
 }
 
 impl<'a> Scratch<'a> {
-    fn new(root: &'a Root, instance: &Instance) -> Self {
-        Self { root, path: instance.trash_entry(root), moved: false }
+    fn new(root: &'a Root, instance: &'a Instance) -> Self {
+        Self { root, instance, path: instance.trash_entry(root), moved: false }
     }
 
-    fn rename(&mut self, to: &std::path::Path) -> Result<()> {
+    fn rename(&mut self, to: &Path) -> Result<()> {
         self.root.files.rename(&self.path, to).inspect(|()| self.moved = true)
     }
 }
 
 impl Drop for Scratch<'_> {
     fn drop(&mut self) {
-        if !self.moved {
-            // What stays behind is collected once this instance is dead.
-            let _ = self.root.files.remove(&self.path);
+        if !self.moved && self.root.files.remove(&self.path).is_err() {
+            self.instance.litter.lock().push(self.path.clone());
         }
     }
 }
@@ -46,39 +47,10 @@ pub struct Draft<'a> {
     pub scratch: Scratch<'a>,
 }
 
-/// Why something is not stored.
-pub enum Failure {
-    /// It may be tried again.
-    Write(Error),
-    /// A failed sync may have marked lost pages clean, so a retry would prove nothing.
-    Sync(Error),
-}
-
-impl Failure {
-    /// Whether it ends the lease.
-    pub fn is_fatal(&self) -> bool {
-        matches!(self, Self::Sync(_) | Self::Write(Error::OwnershipLost(_)))
-    }
-
-    pub fn for_later_calls(&self) -> Error {
-        match self {
-            Self::Write(error) => error.clone(),
-            Self::Sync(error) => Error::OwnershipLost(error.to_string()),
-        }
-    }
-}
-
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        let (Failure::Write(error) | Failure::Sync(error)) = failure;
-        error
-    }
-}
-
 impl<'a> Draft<'a> {
     pub fn begin(
         root: &'a Root,
-        instance: &Instance,
+        instance: &'a Instance,
         head: &Head,
         lease: LeaseId,
         time_us: u64,
@@ -112,10 +84,10 @@ impl<'a> Draft<'a> {
 }
 
 /// Makes drafts into durable sessions, with their syncs shared.
-pub fn publish(
-    root: &Root,
-    drafts: Vec<(Result<Draft<'_>>, &Folder)>,
-) -> Vec<std::result::Result<Tail, Failure>> {
+pub fn publish(root: &Root, drafts: Vec<(Result<Draft<'_>>, &Folder)>) -> Vec<Attempt<Tail>> {
+    if drafts.is_empty() {
+        return Vec::new();
+    }
     let files = &root.files;
     let (drafts, folders): (Vec<_>, Vec<_>) = drafts.into_iter().unzip();
     let mut drafts: Vec<_> =
@@ -129,14 +101,14 @@ pub fn publish(
     sync_each(root, &mut drafts, Barrier::DraftFolder, |draft| {
         files.open(&draft.scratch.path, Mode::Folder)
     });
-    let rename = |(draft, folder): (std::result::Result<Draft<'_>, Failure>, &Folder)| {
+    let rename = |(draft, folder): (Attempt<Draft<'_>>, &Folder)| {
         let Draft { mut tail, mut scratch } = draft?;
         scratch.rename(&folder.path).map_err(Failure::Write)?;
         tail.moved_to(&folder.segment(tail.pen.place));
         Ok(tail)
     };
     let tails: Vec<_> = drafts.into_iter().zip(folders).map(rename).collect();
-    let named = match tails.iter().any(std::result::Result::is_ok) {
+    let named = match tails.iter().any(Attempt::is_ok) {
         true => sessions.and_then(|sessions| files.sync(&sessions, Barrier::SessionName)),
         false => Ok(()),
     };
@@ -149,7 +121,7 @@ pub fn publish(
 /// Syncs one file of each draft that has not failed yet.
 fn sync_each<'a>(
     root: &Root,
-    drafts: &mut [std::result::Result<Draft<'a>, Failure>],
+    drafts: &mut [Attempt<Draft<'a>>],
     barrier: Barrier,
     open: impl Fn(&mut Draft<'a>) -> Result<File>,
 ) {
@@ -170,12 +142,7 @@ fn sync_each<'a>(
 }
 
 /// Moves a tail that has just been synced on to a new segment.
-pub fn roll(
-    root: &Root,
-    instance: &Instance,
-    folder: &Folder,
-    tail: &mut Tail,
-) -> std::result::Result<(), Failure> {
+pub fn roll(root: &Root, instance: &Instance, folder: &Folder, tail: &mut Tail) -> Attempt<()> {
     let files = &root.files;
     let mut scratch = Scratch::new(root, instance);
     let mut build = || {

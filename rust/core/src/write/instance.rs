@@ -15,6 +15,8 @@ use crate::read::root::Root;
 pub struct Instance {
     pub id: u64,
     pub filesystem: Filesystem,
+    /// Entries of the trash that could not be removed. The next erasure tries again.
+    pub litter: Lock<Vec<PathBuf>>,
     /// `None` once the store is closed, which a closed lease may outlive.
     locks: Lock<Option<File>>,
     locks_inode: u64,
@@ -52,6 +54,7 @@ impl Instance {
             locks,
             locks_inode,
             claimed: Lock::default(),
+            litter: Lock::default(),
             counter: AtomicU64::new(0),
         };
         for folder in [&layout.sessions, &layout.journals, &layout.trash] {

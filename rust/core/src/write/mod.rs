@@ -4,6 +4,7 @@ pub mod checkpoint;
 pub mod collect;
 pub mod commit;
 pub mod draft;
+pub mod failure;
 pub mod inbox;
 pub mod instance;
 pub mod journal;

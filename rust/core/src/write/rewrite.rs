@@ -42,7 +42,8 @@ impl Store {
         else {
             return Ok(false);
         };
-        let head = Head { identity: root.files.random()?, ..Head::clone(&end.opened.head) };
+        let (identity, inherited) = (root.files.random()?, end.opened.head.inherited.min(count));
+        let head = Head { identity, inherited, ..Head::clone(&end.opened.head) };
         let mut draft = Draft::begin(
             root,
             &claim.instance,
@@ -52,7 +53,7 @@ impl Store {
         )?;
         add(&mut draft, &mut Framer::for_appends(root.config.frame_bytes), bytes, count)?;
         self.swap(&claim, end, draft)?;
-        collect::erase(root, claim.folder.key)?;
+        collect::erase(root, &claim)?;
         Ok(true)
     }
 
@@ -108,9 +109,10 @@ impl Store {
             return Err(Error::os("find", &root.layout.trash, libc::ENOENT));
         }
         // The rest runs for an absent session too, to finish a delete that was killed.
-        root.files.sync_folder(&root.layout.sessions, Barrier::Deletion)?;
-        root.files.remove(&trash)?;
-        collect::erase(root, claim.folder.key)?;
+        let removed = root.files.sync_folder(&root.layout.sessions, Barrier::Deletion);
+        let removed = removed.and_then(|()| root.files.remove(&trash));
+        removed.inspect_err(|_| claim.instance.litter.lock().push(trash))?;
+        collect::erase(root, &claim)?;
         self.inbox.post(|mail| mail.collect |= existed);
         Ok(existed)
     }
@@ -138,7 +140,7 @@ impl Store {
         let files = &root.files;
         files.sync(&draft.tail.file(files)?, Barrier::ReplacementSegment)?;
         claim.instance.check(root)?;
-        // The session's own name may be unsynced, and an earlier swap unfinished.
+        // After this the old log needs no journal, should a power cut undo the swap.
         repair::take_over(root, claim, &mut old)?;
         let marker = draft.tail.pen.place.marker;
         for &first_seq in draft.tail.segments.iter().rev() {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::checkpoint::{Checkpoints, Covered};
-use super::draft::{self, Draft, Failure};
+use super::draft::{self, Draft};
+use super::failure::{Attempt, Failure};
 use super::inbox::Inbox;
 use super::instance::Instance;
 use super::journal::Journal;
@@ -187,7 +188,7 @@ impl Rounds {
         self.settle(turns);
     }
 
-    fn after_direct_sync(&self, lease: &Lease) -> std::result::Result<(), Failure> {
+    fn after_direct_sync(&self, lease: &Lease) -> Attempt<()> {
         let stored = &mut *lease.stored.lock();
         let Some(tail) = &mut stored.tail else { return Ok(()) };
         tail.pen.synced = tail.pen.offset;
@@ -217,7 +218,7 @@ impl Rounds {
             (draft, &lease.folder)
         });
         let drafts: Vec<_> = drafts.collect();
-        let tails = if drafts.is_empty() { Vec::new() } else { draft::publish(&root, drafts) };
+        let tails = draft::publish(&root, drafts);
         for (turn, tail) in storing.iter_mut().zip(tails) {
             match tail {
                 Ok(tail) => {

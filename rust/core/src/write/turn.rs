@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::draft::Failure;
+use super::failure::Failure;
 use super::inbox::Inbox;
 use super::lease::{Done, Lease, Phase, Queue, Stored};
 use crate::error::{Error, Result};
