@@ -1,6 +1,8 @@
 import platform
 import re
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +22,13 @@ def image(tmp_path):
     made = Image(tmp_path)
     yield made
     made.remove()
+
+
+@pytest.fixture
+def root_in_memory():
+    """For a test with thousands of syncs, none of which it is about."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder) / "store"
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Seccomp filters, which catch a system call however it is made: the core bypasses libc."""
 
 import ctypes
-import errno
 import fcntl
 import os
 import platform
@@ -10,15 +9,31 @@ import struct
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
 
-_URING = {"io_uring_setup": 425, "io_uring_enter": 426, "io_uring_register": 427}
+URING_CALLS = {"io_uring_setup": 425, "io_uring_enter": 426, "io_uring_register": 427}
 _MACHINES = {
     "x86_64": {
-        **{"seccomp": 317, "pwrite": 18, "fcntl": 72, "fsync": 74, "fdatasync": 75},
-        **{"ftruncate": 77, "rename": 82, "mkdir": 83, "statfs": 137, **_URING},
+        "seccomp": 317,
+        "pwrite": 18,
+        "fcntl": 72,
+        "fsync": 74,
+        "fdatasync": 75,
+        "ftruncate": 77,
+        "rename": 82,
+        "mkdir": 83,
+        "statfs": 137,
+        **URING_CALLS,
     },
     "aarch64": {
-        **{"seccomp": 277, "pwrite": 68, "fcntl": 25, "fsync": 82, "fdatasync": 83},
-        **{"ftruncate": 46, "renameat": 38, "mkdirat": 34, "statfs": 43, **_URING},
+        "seccomp": 277,
+        "pwrite": 68,
+        "fcntl": 25,
+        "fsync": 82,
+        "fdatasync": 83,
+        "ftruncate": 46,
+        "renameat": 38,
+        "mkdirat": 34,
+        "statfs": 43,
+        **URING_CALLS,
     },
 }
 NUMBERS = _MACHINES.get(platform.machine(), {})
@@ -36,8 +51,8 @@ def syscall(name, *args):
     return result
 
 
-def block(names=tuple(_URING), code=errno.EPERM):
-    """Fail these calls in this thread and its later offspring. By default, as Docker does."""
+def block(names, code):
+    """Fail these calls in this thread and its later offspring."""
     _install(names, _FAIL | code, 0)
 
 

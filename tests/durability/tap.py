@@ -21,9 +21,17 @@ from sessionwal import SessionPersistence
 from tests.durability import seccomp
 
 _KINDS = {
-    **{"pwrite": "write", "fsync": "sync", "fdatasync": "sync", "ftruncate": "truncate"},
-    **{"rename": "rename", "renameat": "rename", "mkdir": "mkdir", "mkdirat": "mkdir"},
-    **{"fcntl": "lock", "statfs": "statfs", "io_uring_enter": None},
+    "pwrite": "write",
+    "fsync": "sync",
+    "fdatasync": "sync",
+    "ftruncate": "truncate",
+    "rename": "rename",
+    "renameat": "rename",
+    "mkdir": "mkdir",
+    "mkdirat": "mkdir",
+    "fcntl": "lock",
+    "statfs": "statfs",
+    "io_uring_enter": None,
 }
 _PATH_ARGUMENTS = {"rename": 1, "renameat": 3, "mkdir": 0, "mkdirat": 1, "statfs": 0}
 _NAMES = {number: name for name, number in seccomp.NUMBERS.items() if name in _KINDS}

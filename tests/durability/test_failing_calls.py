@@ -1,0 +1,204 @@
+"""Writes and syncs that the kernel fails or cuts short."""
+
+import asyncio
+import errno
+import itertools
+import os
+import shutil
+
+import pytest
+
+from sessionwal import Binary, SessionOwnershipLostError, new_header
+from tests.durability.helpers import MIB, events, failure_of, put, read, stored, until, writer
+from tests.durability.processes import isolated
+
+
+async def journaled_writers(store, root):
+    """Writers with events that only a journal has made durable."""
+    logs = [await writer(store, f"s{n}") for n in range(8)]
+    while not any(root.glob("journals/*")):
+        await asyncio.gather(*map(put, logs))
+    await asyncio.gather(*map(put, logs))
+    return logs
+
+
+async def is_lost(log):
+    calls = log.append(events(log.next_seq, log.next_seq + 1)), log.append([]), log.flush()
+    return {type(await failure_of(call)) for call in calls} == {SessionOwnershipLostError}
+
+
+@isolated
+async def test_short_writes_are_finished(root, options, tap):
+    with tap.on("write", "*", lambda call: call.shorten()) as shortened:
+        async with tap.store(root, options) as store:
+            logs = [await writer(store, f"s{n}") for n in range(8)]
+            for _ in range(3):
+                await asyncio.gather(*map(put, logs))
+            for log in logs:
+                assert await stored(root, log.id) == events(0, 4)
+    assert any(call.by_ring for call in shortened.hits) == (options.get("io") == "uring")
+
+
+@pytest.mark.parametrize("failing", ["write", "write truncate"])
+@isolated
+async def test_a_write_that_stops_halfway_is_stored_once_by_a_later_flush(
+    root, options, tap, failing
+):
+    batch = events(1, 13, Binary(os.urandom(MIB // 4)))
+    async with tap.store(root, options) as store, await writer(store) as log:
+        with (
+            tap.on("write", "*.seg", lambda call: call.shorten(), after=1, times=1),
+            tap.fail(failing, "*.seg", errno.ENOSPC, after=2),
+        ):
+            await log.append(batch)
+            for _ in range(2):
+                assert (await failure_of(log.flush())).errno == errno.ENOSPC
+            assert await stored(root) == events(0, 1)
+            assert await read(store) == events(0, 1) + batch
+        await put(log)
+        assert await stored(root) == events(0, 1) + batch + events(13, 14)
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC], ids=errno.errorcode.get)
+@isolated
+async def test_a_failed_sync_is_never_retried_into_a_success(root, options, tap, code):
+    async with tap.store(root, options) as store:
+        log, other = await writer(store), await writer(store, "other")
+        with tap.fail("sync", "*.seg", code, times=1):
+            await log.append(events(1, 2))
+            failures = await asyncio.gather(failure_of(log.flush()), failure_of(log.flush()))
+        assert failures[0].errno == code
+        assert failures[1] is not None
+        assert await is_lost(log)
+        await put(other)
+        assert await failure_of(log.close()) is not None
+        with tap.watch("write sync", "*/s-*.seg") as repair:
+            log = await store.open("s", "write")
+        # Linux has marked the pages clean, so only writing them again gets them to the disk.
+        assert [call.kind for call in repair.hits][:2] == ["write", "sync"]
+        await put(log)
+        assert await stored(root) == events(0, 3)
+
+
+@isolated
+async def test_a_failed_background_sync_is_not_forgotten(root, options, tap):
+    async with tap.store(root, options) as store:
+        log = await writer(store)
+        with tap.fail("sync", "*.seg", errno.EIO, times=1) as failing:
+            await log.append(events(1, 2))
+            await until(lambda: failing.hits)
+        assert isinstance(await failure_of(log.flush()), OSError | SessionOwnershipLostError)
+        assert await is_lost(log)
+        assert await failure_of(log.close()) is not None
+
+
+@pytest.mark.parametrize("kind", ["write", "sync"])
+@isolated
+async def test_a_failed_journal_is_answered_by_syncing_each_segment(
+    root, native_options, tap, kind
+):
+    async with tap.store(root, native_options) as store:
+        logs = await journaled_writers(store, root)
+        with tap.fail(kind, "*.jnl", errno.EIO) as failing, tap.watch("sync", "*.seg") as direct:
+            await asyncio.gather(*map(put, logs))
+        assert failing.hits
+        assert len({call.path for call in direct.hits}) == len(logs)
+        with tap.watch("write", failing.hits[0].path) as reuse:
+            await asyncio.gather(*map(put, logs))
+        assert not reuse.hits
+        for log in logs:
+            assert await stored(root, log.id) == events(0, log.next_seq)
+
+
+@pytest.mark.parametrize("syncer", ["checkpoint", "close"])
+@isolated
+async def test_a_journal_outlives_a_failed_sync_of_its_segment(root, native_options, tap, syncer):
+    store = tap.store(root, native_options)
+    victim, *others = await journaled_writers(store, root)
+    flushed = victim.next_seq
+    with tap.fail("sync", "*/s0-*.seg", errno.EIO, times=1) as failing:
+        if syncer == "checkpoint":
+            await until(lambda: failing.hits)
+        assert await failure_of(victim.close()) is not None
+    await asyncio.gather(*map(put, others))
+    await store.close()
+    # The sync failed, so the last frame is not on the disk.
+    os.truncate(failing.hits[0].path, os.path.getsize(failing.hits[0].path) - 50)
+    assert await stored(root, "s0") == events(0, flushed)
+
+
+@isolated
+async def test_a_failure_that_nobody_waits_for_is_logged(root, options, tap, caplog):
+    async with tap.store(root, options) as store:
+        log = await writer(store, "dropped")
+        with tap.fail("write", "*", errno.ENOSPC):
+            await log.append(events(1, 2))
+            with pytest.warns(ResourceWarning):
+                del log
+            await until(lambda: store.stats()["pending_bytes"] == 0)
+    assert "dropped" in caplog.text
+    assert os.strerror(errno.ENOSPC) in caplog.text
+
+
+class Life:
+    """One of each operation on a new store. Each is repeated if it fails."""
+
+    def __init__(self, store):
+        self.store = store
+
+    async def run(self):
+        await asyncio.gather(self.write("a", 3), self.write("b", 3))
+        await self.write("a", 4)
+        await self.insist(self.fork)
+        await self.insist(self.replace)
+        await self.insist(lambda: self.store.delete("b"))
+        return {"a": events(0, 1, "new"), "c": events(0, 2)}
+
+    async def insist(self, step):
+        if (error := await failure_of(step())) is not None:
+            assert error.errno == errno.EIO, error
+            await step()
+
+    async def write(self, session_id, length):
+        flushed = 0
+
+        async def step():
+            nonlocal flushed
+            log = await self.store.open(session_id, "write", create=new_header(session_id))
+            assert log.next_seq >= flushed
+            try:
+                while log.next_seq < length:
+                    await put(log)
+                    flushed = log.next_seq
+            except OSError:
+                await failure_of(log.close())
+                raise
+            await log.close()
+
+        await self.insist(step)
+        assert await read(self.store, session_id) == events(0, length)
+
+    async def fork(self):
+        if await self.store.stat("c") is None:
+            await (await self.store.fork("a", new_header("c"), at=2)).close()
+
+    async def replace(self):
+        assert await read(self.store, "a") in (events(0, 4), events(0, 1, "new"))
+        revision = (await self.store.stat("a")).revision
+        assert await self.store.replace("a", events(0, 1, "new"), revision=revision)
+
+
+@isolated
+async def test_any_one_call_may_fail(root_in_memory, options, tap):
+    root = root_in_memory
+    for nth in itertools.count():
+        async with tap.store(root, options) as store:
+            kinds = "write sync truncate rename mkdir"
+            with tap.fail(kinds, "*", errno.EIO, after=nth, times=1) as failing:
+                expected = await Life(store).run()
+            assert {each.header["id"] for each in await store.list()} == set(expected)
+        assert {name: await stored(root, name) for name in expected} == expected
+        if not failing.hits:
+            break
+        shutil.rmtree(root)
+    assert nth > 40

@@ -1,0 +1,76 @@
+"""Which system calls carry the syncs, by the kernel's account and not the store's own."""
+
+import asyncio
+import errno
+import os
+import shutil
+
+import pytest
+
+from sessionwal import SessionPersistence
+from tests.durability import seccomp
+from tests.durability.helpers import events, put, stored, writer
+from tests.durability.processes import isolated, python, run
+from tests.support.machine import require
+
+
+async def flush_together(store, sessions, rounds, data="hello"):
+    logs = await asyncio.gather(*(writer(store, f"s{n}") for n in range(sessions)))
+    for _ in range(rounds):
+        await asyncio.gather(*(put(log, data) for log in logs))
+    return logs
+
+
+@pytest.mark.parametrize("code", [errno.EPERM, errno.ENOSYS], ids=errno.errorcode.get)
+@pytest.mark.parametrize("blocked", [seccomp.URING_CALLS, ["io_uring_enter"]], ids=["all", "enter"])
+@isolated
+async def test_the_default_store_works_where_io_uring_is_blocked(root, filters, blocked, code):
+    seccomp.block(blocked, code)
+    with pytest.raises(OSError, match=r'io_uring .*blocked.*io="auto"') as caught:
+        SessionPersistence(root, io="uring")
+    assert caught.value.errno == code
+    async with SessionPersistence(root) as store:
+        await flush_together(store, 8, 2)
+        assert store.stats()["io"] == "pwrite"
+    assert await stored(root, "s7") == events(0, 3)
+
+
+def test_strace_shows_the_path_that_was_asked_for(root, tmp_path, options):
+    require(shutil.which("strace"), "strace is not installed")
+    source = """if True:
+        import asyncio
+        from sessionwal import SessionPersistence
+        from tests.durability.helpers import put, writer
+
+        async def main():
+            async with SessionPersistence(root, **options) as store:
+                log = await writer(store)
+                for _ in range(30):
+                    await put(log)
+
+        asyncio.run(main())
+    """
+    summary = tmp_path / "summary"
+    strace = ["strace", "-f", "--seccomp-bpf", "-c", "-U", "name,calls", "-o", summary]
+    traced = ["-e", "trace=fsync,fdatasync,io_uring_setup,io_uring_enter"]
+    assert run(strace + traced + python(source, root, options)).returncode == 0
+    calls = dict(line.split() for line in summary.read_text().splitlines()[2:-2])
+    if options.get("io") == "uring":
+        assert set(calls) == {"io_uring_setup", "io_uring_enter"}
+        assert int(calls["io_uring_enter"]) >= 30
+    else:
+        assert set(calls) == {"fsync", "fdatasync"}
+        assert int(calls["fdatasync"]) >= 30
+
+
+@isolated
+async def test_256_sessions_share_their_syncs(root, native_options, tap):
+    async with tap.store(root, native_options) as store:
+        logs = await flush_together(store, 256, 0)
+        before = store.stats()["syncs"]
+        with tap.watch("sync") as syncs:
+            for _ in range(20):
+                await asyncio.gather(*(put(log, os.urandom(512).hex()) for log in logs))
+        counted = store.stats()["syncs"] - before
+    assert any(call.path.endswith(".jnl") for call in syncs.hits)
+    assert max(counted, len(syncs.hits)) < 256 * 20 / 4

@@ -1,0 +1,142 @@
+"""A file system that is full, and a device that fails its writes."""
+
+import asyncio
+import errno
+import os
+
+import pytest
+
+from sessionwal import Binary, SessionOwnershipLostError, SessionPersistence, new_header
+from tests.durability.helpers import MIB, events, failure_of, put, read, stored, writer
+from tests.durability.processes import Child, isolated
+
+SMALLEST = {"ext4": 64 * MIB, "xfs": 300 * MIB, "btrfs": 128 * MIB}
+
+
+def noise(start, stop, size=MIB):
+    return [events(seq, seq + 1, Binary(os.urandom(size)))[0] for seq in range(start, stop)]
+
+
+@pytest.fixture
+def root(image, request):
+    filesystem = getattr(request, "param", "ext4")
+    return image.format(filesystem, SMALLEST[filesystem])
+
+
+on_each_filesystem = pytest.mark.parametrize("root", SMALLEST, indirect=True)
+
+
+@on_each_filesystem
+@isolated
+async def test_events_wait_out_a_full_disk_and_are_stored_once(image, root, options):
+    batch = noise(1, 3)
+    async with SessionPersistence(root, **options) as store:
+        old, new = await writer(store, "old"), await store.create(new_header("new"))
+        await new.append([])
+        with image.full():
+            await new.append(events(0, 1) + batch)
+            await old.append(batch)
+            for log in old, new, old:
+                assert (await failure_of(log.flush())).errno == errno.ENOSPC
+                assert await read(store, log.id) == events(0, 1) + batch
+            group = await failure_of(store.flush())
+            assert [error.errno for error in group.exceptions] == [errno.ENOSPC] * 2
+            assert await stored(root, "old") == events(0, 1)
+        await asyncio.gather(put(old), put(new))
+    image.cut_power()
+    for name in "old", "new":
+        assert await stored(root, name) == events(0, 1) + batch + events(3, 4)
+
+
+@isolated
+async def test_close_raises_on_a_full_disk_and_gives_up_the_session(image, root, options):
+    async with SessionPersistence(root, **options) as store:
+        log = await writer(store)
+        with image.full():
+            await log.append(noise(1, 2))
+            assert (await failure_of(log.close())).errno == errno.ENOSPC
+            log = await store.open("s", "write")
+            assert log.next_seq == 1
+        assert store.stats()["pending_bytes"] == 0
+        await put(log)
+    assert await stored(root) == events(0, 2)
+
+
+@isolated
+async def test_appends_that_wait_for_room_hear_of_a_full_disk(image, root, options):
+    (event,) = noise(0, 1)
+    async with SessionPersistence(root, **options) as store:
+        log, other = await writer(store), await writer(store, "other")
+        with image.full():
+            while not (error := await failure_of(log.append([event | {"seq": log.next_seq}]))):
+                assert log.next_seq < 40
+            assert error.errno == errno.ENOSPC
+            assert (await failure_of(other.append(events(1, 2)))).errno == errno.ENOSPC
+        accepted = log.next_seq
+        await asyncio.gather(put(log), put(other))
+    middle = events(1, accepted, event["data"])
+    is_equal = await stored(root) == events(0, 1) + middle + events(accepted, accepted + 1)
+    assert is_equal
+    assert await stored(root, "other") == events(0, 2)
+
+
+@isolated
+async def test_a_rewrite_that_does_not_fit_changes_nothing(image, root, options):
+    batch = noise(0, 2)
+    async with SessionPersistence(root, **options) as store:
+        async with await store.create(new_header("s")) as log:
+            await log.append(batch)
+        revision = (await store.stat("s")).revision
+        with image.full():
+            for call in store.replace("s", batch, revision=revision), store.fork("s", new_header()):
+                assert (await failure_of(call)).errno == errno.ENOSPC
+        assert [each.revision for each in await store.list()] == [revision]
+    assert not any(root.glob("trash/*"))
+
+
+async def write_and_die(root, options):
+    store = SessionPersistence(root, **options)
+    logs = [await writer(store, f"s{n}") for n in range(8)]
+    for log in logs:
+        await log.append(noise(1, 2))
+    await store.flush()
+    for _ in range(2):
+        await asyncio.gather(*(put(log, Binary(os.urandom(100_000))) for log in logs))
+    os._exit(0)
+
+
+@on_each_filesystem
+@isolated
+def test_delete_makes_room_on_a_full_disk_after_a_crash(image, root, options):
+    async def make_room():
+        async with SessionPersistence(root, **options) as store:
+            assert len(await store.list()) == 8
+            for n in range(1, 8):
+                assert await store.delete(f"s{n}")
+            async with await store.open("s0", "write") as log:
+                await put(log)
+        assert len(await stored(root, "s0")) == 5
+
+    with Child(write_and_die, root, options) as child:
+        child.join()
+    with image.full():
+        asyncio.run(make_room())
+
+
+@isolated
+async def test_reopening_saves_what_a_failing_device_dropped(image, root, options):
+    batch = noise(1, 3)
+    async with SessionPersistence(root, **options) as store:
+        log = await writer(store)
+        with image.failing():
+            await log.append(batch)
+            assert (await failure_of(log.flush())).errno in (errno.EIO, errno.ENOSPC)
+        # The device works again, and a second sync would succeed with nothing written.
+        assert isinstance(await failure_of(log.flush()), SessionOwnershipLostError)
+        await failure_of(log.close())
+        async with await store.open("s", "write") as log:
+            await put(log)
+            promised = (await log.read()).events
+    image.cut_power()
+    assert promised == events(0, 1) + batch + events(3, 4)
+    assert await stored(root) == promised
