@@ -27,6 +27,12 @@ class Calls:
     async def read(self, session_id):
         return await read_all(self._store, session_id)
 
+    async def shorten(self, session_id, length):
+        """Replace the log by one of `length` events, then by ever shorter ones, down to one."""
+        for count in range(length, 0, -1):
+            revision = (await self._store.stat(session_id)).revision
+            await self._store.replace(session_id, events(0, count), revision=revision)
+
     async def rounds(self, count):
         """Append one event to every open session and flush them together, `count` times."""
         for _ in range(count):

@@ -103,3 +103,15 @@ async def test_delete_erases_from_the_journal_of_a_living_writer(root, options):
             assert not copies()
             other.call("rounds", 1)
             assert await read_all(store, "a") == events(0, 21)
+
+
+async def test_a_reader_never_takes_a_replacement_under_way_for_damage(pair):
+    store, other = pair
+    other.call("create", "s")
+    other.call("rounds", 3)
+    other.call("close", "s")
+    other.start("shorten", "s", 30)
+    async with asyncio.timeout(60):
+        while (length := (await store.stat("s")).event_count) != 1:
+            assert length <= 30
+            assert len(await store.list()) == 1

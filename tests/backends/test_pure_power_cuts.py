@@ -9,7 +9,7 @@ import pytest
 
 from sessionwal import SessionPersistence, new_header
 from sessionwal._pure import lease
-from tests.backends.helpers import PURE, events, read_all
+from tests.backends.helpers import PURE, contents, events, read_all
 from tests.support import frames
 
 
@@ -30,11 +30,10 @@ class Disk:
         self._durable[self._pin(path)] = self._now(path)
 
     def cut(self):
-        """Unsynced bytes are lost. Of the folders with unsynced names, none or any one has them."""
-        self._pin(self.top)
-        for path in self.top.rglob("*"):
+        """Unsynced bytes are lost. Of the unsynced changes to names, none or any one is kept."""
+        for path in self.top, *self.top.rglob("*"):
             self._pin(path)
-        for lucky in [None, *filter(self._has_unsynced_names, list(self._pinned))]:
+        for lucky in [None, *self._unsynced_names()]:
             image = self.images / str(next(self._numbers))
             self._restore(self._pin(self.top), image, lucky)
             self.cuts.append(image / "store")
@@ -54,22 +53,25 @@ class Disk:
         with open(path, "rb") as file:
             return file.read()
 
-    def _names_now(self, inode):
-        return self._now(f"/proc/self/fd/{self._pinned[inode]}")
+    def _is_folder(self, inode):
+        return stat.S_ISDIR(os.fstat(self._pinned[inode]).st_mode)
 
-    def _has_unsynced_names(self, inode):
-        status = os.fstat(self._pinned[inode])
-        is_folder = stat.S_ISDIR(status.st_mode)
-        return is_folder and self._names_now(inode) != self._durable.get(inode, {})
+    def _unsynced_names(self):
+        for folder in filter(self._is_folder, list(self._pinned)):
+            now = self._now(f"/proc/self/fd/{self._pinned[folder]}")
+            for name in {name for name, _ in now.items() ^ self._durable.get(folder, {}).items()}:
+                yield folder, name, now.get(name)
 
     def _restore(self, inode, path, lucky):
-        if not stat.S_ISDIR(os.fstat(self._pinned[inode]).st_mode):
+        if not self._is_folder(inode):
             path.write_bytes(self._durable.get(inode, b""))
             return
         path.mkdir()
-        names = self._names_now(inode) if inode == lucky else self._durable.get(inode, {})
+        names = self._durable.get(inode, {})
+        if lucky and lucky[0] == inode:
+            names = names | {lucky[1]: lucky[2]}
         for name, child in names.items():
-            if name != "trash":
+            if child is not None:
                 self._restore(child, path / name, lucky)
 
 
@@ -95,13 +97,15 @@ async def logs_in(root):
         return {name: await read_all(store, name) for name in "st" if await store.stat(name)}
 
 
-async def check_step(disk, before, after):
+async def check_step(disk, before, after, erased=None):
     """A cut during the step leaves either state, and a later cut the state after it."""
     during, disk.cuts = disk.cuts, []
     disk.cut()
     later, disk.cuts = disk.cuts, []
     for root in during + later:
         assert await logs_in(root) in ([before, after] if root in during else [after])
+        if erased and root in later:
+            assert not any(erased in data for data in contents(root).values() if data)
         shutil.rmtree(root.parent)
 
 
@@ -120,12 +124,12 @@ async def test_every_operation_is_atomic_and_then_durable(disk):
         both = {"s": events(0, 16), "t": events(0, 13)}
         await check_step(disk, {"s": events(0, 16)}, both)
 
+        assert await store.delete("t")
+        await check_step(disk, both, {"s": events(0, 16)})
+
         redacted = [{"type": "redacted", "seq": seq} for seq in range(14)]
         assert await store.replace("s", redacted, revision=(await store.stat("s")).revision)
-        await check_step(disk, both, both | {"s": redacted})
-
-        assert await store.delete("t")
-        await check_step(disk, both | {"s": redacted}, {"s": redacted})
+        await check_step(disk, {"s": events(0, 16)}, {"s": redacted}, erased=b"event 1")
 
 
 def forge_crash(disk):
@@ -161,3 +165,56 @@ async def test_a_delete_is_durable_before_it_erases_and_its_erasure_is_too(disk)
     for image in disk.cuts:
         (journal,) = frames.journals_of(image)
         assert [any(record.data) for _, record in frames.records_of(journal)] == [False, True]
+
+
+async def test_a_delete_that_leaves_a_journal_spare_erases_it_durably(disk):
+    root, logs = forge_crash(disk)
+    async with SessionPersistence(root, **PURE) as store:
+        assert await store.delete("t")
+        await check_step(disk, logs, {"s": logs["s"]})
+        assert await store.delete("s")
+    await check_step(disk, {"s": logs["s"]}, {}, erased=b"event ")
+
+
+async def test_recovery_syncs_the_names_that_a_killed_writer_did_not(disk):
+    root = disk.top / "store"
+    frames.Forger(root).events(events(0, 1))
+    for path in disk.top, root, root / "format":
+        disk.keep(path)
+    async with SessionPersistence(root, **PURE) as store, await store.open("s", "write") as log:
+        disk.cuts.clear()
+        await log.append(events(1, 2))
+        await log.flush()
+        await check_step(disk, {"s": events(0, 1)}, {"s": events(0, 2)})
+
+
+@pytest.mark.parametrize("killed", ["delete", "rm", "replace"])
+async def test_tidying_up_first_syncs_what_a_killed_process_did_not(disk, tmp_path, killed):
+    root, logs = forge_crash(disk)
+    async with SessionPersistence(root, **PURE) as store:
+        await (await store.open("t", "write")).close()
+    folder, after = frames.folder_of(root, "s"), {"t": logs["t"]}
+    if killed == "delete":
+        folder.rename(root / "trash" / f"{1:016x}-1")
+    elif killed == "rm":
+        folder.rename(tmp_path / "elsewhere")
+    else:
+        replacement = frames.Forger(tmp_path / "elsewhere", marker=5)
+        replacement.frame(frames.CLOSE)
+        disk.keep(replacement.path.rename(folder / frames.FIRST_SEGMENT))
+        after["s"] = []
+    async with SessionPersistence(root, **PURE) as store:
+        await (await store.create(new_header("unrelated"))).close()
+    assert not frames.journals_of(root)
+    await check_step(disk, logs, after)
+
+
+async def test_what_a_second_delete_removes_stays_removed(disk):
+    root, _ = forge_crash(disk)
+    for number, name in enumerate("st"):
+        frames.folder_of(root, name).rename(root / "trash" / f"{1:016x}-{number}")
+    for folder in "sessions", "trash":
+        disk.keep(root / folder)
+    async with SessionPersistence(root, **PURE) as store:
+        assert not await store.delete("s")
+    await check_step(disk, {}, {}, erased=b"event ")

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from sessionwal import SessionPersistence, SessionPersistenceNotFoundError, new_header
+from sessionwal import SessionPersistence, SessionPersistenceNotFoundError, maintenance, new_header
 from tests.backends.helpers import NATIVE, PURE, events, noisy_events, read_all, store_batches
 from tests.support import frames
 from tests.support.backends import FILE_BACKENDS, options_for
@@ -115,3 +115,16 @@ async def test_an_iteration_never_mixes_two_logs(written, root, reading):
             async for event in iterator:
                 seen.append(event)
         assert seen == EVENTS[: len(seen)]
+
+
+async def test_an_iteration_and_its_handle_outlive_a_compaction(written, root, reading):
+    shutil.copytree(written, root)
+    async with SessionPersistence(root, **reading) as store, await store.open("s", "read") as log:
+        iterator = log.events()
+        seen = [await anext(iterator)]
+        async with SessionPersistence(root, **NATIVE) as compacting:
+            assert await maintenance.compact(compacting, "s")
+        assert seen + [event async for event in iterator] == EVENTS
+        async with await store.open("s", "write") as writer:
+            await writer.append(more := events(LENGTH, LENGTH + 1))
+        assert (await log.tail(2)).events == EVENTS[-1:] + more

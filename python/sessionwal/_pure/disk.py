@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import errno
 import fcntl
-import logging
 import os
 import shutil
 import struct
@@ -12,7 +11,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-log = logging.getLogger("sessionwal")
+from .._errors import log
 
 FILE_MODE = 0o600
 FOLDER_MODE = 0o700

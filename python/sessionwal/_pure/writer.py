@@ -206,7 +206,7 @@ class Session:
         except Exception as failure:
             error = error or failure
         if error is not None and self._closer is None:
-            disk.log.error("session %r was not closed cleanly: %s", self.owned.info.id, error)
+            _errors.log.error("session %r was not closed cleanly: %s", self.owned.info.id, error)
         with self.writers.lock:
             self._ended = True
             self.writers.remove(self)
