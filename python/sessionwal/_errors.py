@@ -135,5 +135,9 @@ def foreign_format(path: str) -> SessionFormatUnsupportedError:
     return SessionFormatUnsupportedError(f"{path!r} is not the format file of a sessionwal store")
 
 
+def log_unheard_close(session_id: str, error: BaseException) -> None:
+    log.error("session %r was not closed, and could not be drained: %s", session_id, error)
+
+
 def _subject(session_id: str | None) -> str:
     return "a session" if session_id is None else f"session {session_id!r}"

@@ -64,6 +64,7 @@ impl Caller {
         let caller = Self { runtime: Weak::clone(&self.runtime), session_id };
         let done = ticket.done(move |py, value| convert(py, caller, value));
         if let Some(runtime) = self.runtime.upgrade() {
+            log_unheard_failures(py, &runtime)?;
             submit(&runtime, done);
         }
         Ok(future)
@@ -200,18 +201,27 @@ impl Engine {
 
     /// Flushes, syncs, pending bytes and written bytes.
     fn counters(&self) -> (u64, u64, usize, u64) {
-        let stats = self.0.stats();
+        let stats = self.0.store().stats();
         (stats.flushes, stats.syncs, stats.pending_bytes, stats.written_bytes)
     }
 
-    fn shutdown(&self, py: Python<'_>) {
+    fn shutdown(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.0.shutdown());
+        log_unheard_failures(py, &self.0)
     }
 
     /// Leaks the runtime. The lock file was closed as the process forked.
     fn abandon(&self) {
         std::mem::forget(Arc::clone(&self.0));
     }
+}
+
+fn log_unheard_failures(py: Python<'_>, runtime: &Runtime) -> PyResult<()> {
+    runtime.store().unheard_failures().into_iter().try_for_each(|(id, error)| {
+        let id = cpython::text(py, &id)?.cast_into()?.unbind();
+        let error = objects::exception(py, error, Some(&id));
+        objects::errors(py)?.call_method1("log_unheard_close", (id, error.into_value(py))).map(drop)
+    })
 }
 
 fn bytes_of(text: Id<'_, '_>) -> PyResult<Vec<u8>> {

@@ -57,7 +57,7 @@ pub fn new_waiter(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     NEW_WAITER.import(py, "sessionwal._native", "new_waiter")?.call0()
 }
 
-fn errors(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+pub fn errors(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     py.import("sessionwal._errors")
 }
 

@@ -65,6 +65,6 @@ impl Writer {
     }
 
     fn release(&self) {
-        self.writer.get().inspect(|writer| writer.close(Box::new(drop)));
+        self.writer.get().inspect(|writer| writer.release());
     }
 }

@@ -55,15 +55,8 @@ impl Error {
         Self::OwnershipLost(reason.into())
     }
 
-    pub(crate) fn errno(&self) -> Option<i32> {
-        match self {
-            Self::Io { errno, .. } => Some(*errno),
-            _ => None,
-        }
-    }
-
     pub(crate) fn is_missing_file(&self) -> bool {
-        self.errno() == Some(libc::ENOENT)
+        matches!(self, Self::Io { errno: libc::ENOENT, .. })
     }
 }
 

@@ -9,7 +9,7 @@ use crate::disk::{IoMode, OsDisk};
 use crate::error::{Error, Result};
 use crate::pool::Pool;
 use crate::write::inbox::Inbox;
-use crate::{Committer, Config, Done, Lock, Stats, Store};
+use crate::{Committer, Config, Done, Lock, Store};
 
 const WORKERS_MAX: usize = 4;
 
@@ -72,8 +72,9 @@ impl Runtime {
         self.read(operation, done);
     }
 
-    pub fn stats(&self) -> Stats {
-        self.store.stats()
+    /// For what does not touch the disk.
+    pub fn store(&self) -> &Store {
+        &self.store
     }
 
     /// Finishes what has been started, closes every lease, and ends every thread.

@@ -186,12 +186,14 @@ impl Store {
         }
     }
 
+    /// The ids and errors of closes that have failed, since the last call, with nobody waiting.
+    pub fn unheard_failures(&self) -> Vec<(Vec<u8>, Error)> {
+        std::mem::take(&mut self.inbox.unheard.lock())
+    }
+
     /// Closes every lease and lets the committer end. No operation may be running, or follow.
     pub fn stop(&self) {
-        self.inbox
-            .leases()
-            .iter()
-            .for_each(|lease| writer::close(&self.inbox, lease, Box::new(drop)));
+        self.inbox.leases().iter().for_each(|lease| writer::release(&self.inbox, lease));
         self.inbox.post(|mail| mail.stop = true);
     }
 

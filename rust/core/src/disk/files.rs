@@ -37,6 +37,14 @@ impl Files {
         if_present(named(self.disk.stat(path), "examine", path))
     }
 
+    /// What a writer expects at `path`: `None` also if a folder above it has become a file.
+    pub fn stat_own(&self, path: &Path) -> Result<Option<Meta>> {
+        match self.stat(path) {
+            Err(Error::Io { errno: libc::ENOTDIR, .. }) => Ok(None),
+            found => found,
+        }
+    }
+
     /// The names in a folder, or none if it is missing.
     pub fn list(&self, path: &Path) -> Result<Vec<String>> {
         Ok(if_present(named(self.disk.list(path), "list", path))?.unwrap_or_default())

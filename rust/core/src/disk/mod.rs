@@ -11,6 +11,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 pub(crate) use files::{File, Files};
 pub use ofd::fork_count;
@@ -97,9 +98,13 @@ pub enum Mode {
     Lock,
 }
 
+/// An inode's number, which is soon reused, and its time of birth where that is kept.
+pub type FileId = (u64, Option<SystemTime>);
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Meta {
-    pub inode: u64,
+    /// Tells a file from another that has taken its name.
+    pub id: FileId,
     pub len: u64,
 }
 

@@ -168,7 +168,7 @@ impl Disk for OsDisk {
 }
 
 fn meta(metadata: fs::Metadata) -> Meta {
-    Meta { inode: metadata.ino(), len: metadata.len() }
+    Meta { id: (metadata.ino(), metadata.created().ok()), len: metadata.len() }
 }
 
 #[cfg(target_os = "linux")]

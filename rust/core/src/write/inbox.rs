@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::checkpoint::Report;
 use super::lease::{Done, Lease};
 use crate::Lock;
+use crate::error::Error;
 use crate::format::names::Key;
 
 #[derive(Default)]
@@ -17,6 +18,8 @@ pub struct Inbox {
     /// The leases that are not yet closed, oldest first. A session has several only if the store
     /// was removed under the earlier ones.
     live: Lock<BTreeMap<Key, Vec<Arc<Lease>>>>,
+    /// The ids and errors of closes that failed with nobody waiting.
+    pub unheard: Lock<Vec<(Vec<u8>, Error)>>,
     pub pending_bytes: AtomicUsize,
     pub flushes: AtomicU64,
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::Lock;
-use crate::disk::{Barrier, File, Filesystem, Mode};
+use crate::disk::{Barrier, File, FileId, Filesystem, Mode};
 use crate::error::{Error, Result};
 use crate::format::LeaseId;
 use crate::format::names::{self, Folder, Numbered};
@@ -19,7 +19,7 @@ pub struct Instance {
     pub litter: Lock<Vec<PathBuf>>,
     /// `None` once the store is closed, which a closed lease may outlive.
     locks: Lock<Option<File>>,
-    locks_inode: u64,
+    locks_file_id: FileId,
     /// The kernel does not exclude a descriptor from its own locks, so this table does.
     claimed: Lock<HashSet<u64>>,
     counter: AtomicU64,
@@ -46,13 +46,13 @@ impl Instance {
         if !locks.try_lock(names::instance_lock_byte(id))? {
             return Err(Error::os("lock", &layout.locks, libc::EAGAIN));
         }
-        let locks_inode = locks.meta()?.inode;
+        let locks_file_id = locks.meta()?.id;
         let locks = Lock::new(Some(locks));
         let instance = Self {
             id,
             filesystem,
             locks,
-            locks_inode,
+            locks_file_id,
             claimed: Lock::default(),
             litter: Lock::default(),
             counter: AtomicU64::new(0),
@@ -92,8 +92,8 @@ impl Instance {
 
     /// Fails unless the store's lock file is still the one that holds our locks.
     pub fn check(&self, root: &Root) -> Result<()> {
-        match root.files.stat(&root.layout.locks)? {
-            Some(meta) if meta.inode == self.locks_inode => Ok(()),
+        match root.files.stat_own(&root.layout.locks)? {
+            Some(meta) if meta.id == self.locks_file_id => Ok(()),
             _ => Err(Error::lost("the store's lock file was removed or replaced")),
         }
     }

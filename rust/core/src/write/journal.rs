@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::instance::Instance;
 use super::lease::Lease;
-use crate::disk::{Barrier, File, Mode};
+use crate::disk::{Barrier, File, FileId, Mode};
 use crate::error::{Error, Result};
 use crate::format::framer::Pen;
 use crate::format::names::Numbered;
@@ -19,7 +19,7 @@ pub struct Journal {
     /// The leases with records in it.
     pub leases: Vec<Arc<Lease>>,
     pub len: u64,
-    inode: u64,
+    file_id: FileId,
     /// How far the file has been written, with records or zeros.
     zeroed: u64,
     records: Vec<u8>,
@@ -32,14 +32,14 @@ impl Journal {
         let file = files.open(&layout.journal(name), Mode::Create)?;
         let named =
             files.sync_folder(&layout.journals, Barrier::JournalName).and_then(|()| file.meta());
-        let inode = named.inspect_err(|_| drop(files.remove(file.path())))?.inode;
+        let file_id = named.inspect_err(|_| drop(files.remove(file.path())))?.id;
         Ok(Self {
             name,
             file,
             opened_at: now,
             leases: Vec::new(),
             len: 0,
-            inode,
+            file_id,
             zeroed: 0,
             records: Vec::new(),
         })
@@ -79,7 +79,7 @@ impl Journal {
         self.records.clear();
         synced?;
         match root.files.stat(self.file.path())? {
-            Some(meta) if meta.inode == self.inode => Ok(()),
+            Some(meta) if meta.id == self.file_id => Ok(()),
             _ => Err(Error::os("find", self.file.path(), libc::ENOENT)),
         }
     }

@@ -22,7 +22,7 @@ pub fn take_over(root: &Root, claim: &Claim, end: &mut End) -> Result<Tail> {
     Ok(Tail {
         pen: Pen { place: segment.place, lease, offset, state: end.extent.state, synced: offset },
         path: segment.path().into(),
-        inode: segment.meta.inode,
+        file_id: segment.meta.id,
         file: None,
         segments: end.extent.segments.clone(),
         bytes_before: end.opened.bytes_before,

@@ -234,24 +234,15 @@ impl Rounds {
         self.settle(turns);
     }
 
-    /// Checks the segment and writes the turn's events to it. `true` if there are new frames.
+    /// Writes the turn's events to the segment. `true` if there are new frames.
     fn write(&mut self, turn: &mut Turn, stored: &mut Stored) -> bool {
-        let Some(tail) = stored.tail.as_mut().filter(|_| turn.failure.is_none()) else {
-            return false;
-        };
-        let files = &self.root.files;
-        let written = tail.check(files).and_then(|()| {
-            if turn.chunks.is_empty() {
-                return Ok(false);
-            }
-            stored.closed_on_disk = false;
-            tail.write(files, &mut self.framer, &turn.chunks, &mut self.frames).map(|()| true)
-        });
+        let wanted = turn.failure.is_none() && !turn.chunks.is_empty();
+        let Some(tail) = stored.tail.as_mut().filter(|_| wanted) else { return false };
+        stored.closed_on_disk = false;
+        let written =
+            tail.write(&self.root.files, &mut self.framer, &turn.chunks, &mut self.frames);
         self.frames.shrink_to(2 * WRITE_BYTES);
-        written.unwrap_or_else(|error| {
-            turn.fail(Failure::Write(error));
-            false
-        })
+        written.map_err(|error| turn.fail(Failure::Write(error))).is_ok()
     }
 
     /// Runs before writing, so that nothing is written unlocked, and again before acknowledging,
@@ -277,6 +268,11 @@ impl Rounds {
     fn settle_one(&mut self, mut turn: Turn) {
         let lease = Arc::clone(&turn.lease);
         let stored = &mut *lease.stored.lock();
+        if let Some(tail) = stored.tail.as_ref().filter(|_| turn.touched)
+            && let Err(error) = tail.check(&self.root.files, &lease.folder)
+        {
+            turn.fail(Failure::Write(error));
+        }
         if let Some(tail) = &mut stored.tail
             && (tail.is_synced() && !turn.closing || turn.is_lost())
         {

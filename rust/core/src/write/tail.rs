@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::disk::{File, Files, Mode};
+use crate::disk::{File, FileId, Files, Meta, Mode};
 use crate::error::{Error, Result, if_present};
 use crate::format::events::Chunk;
-use crate::format::frame::{HEADER_BYTES, Kind};
+use crate::format::frame::{HEADER_BYTES, Kind, Place};
 use crate::format::framer::{Framer, Pen};
+use crate::format::names::Folder;
 use crate::read::view::Extent;
 
 /// Frames are gathered into writes of about this size.
@@ -16,7 +17,7 @@ pub const WRITE_BYTES: usize = 1 << 20;
 pub struct Tail {
     pub pen: Pen,
     pub path: PathBuf,
-    pub inode: u64,
+    pub file_id: FileId,
     /// Stays open while it has unsynced frames: closing it could lose their write-back error.
     pub file: Option<File>,
     pub segments: Arc<[u64]>,
@@ -38,12 +39,12 @@ impl Tail {
         };
         let file = files.open(&path, Mode::Create)?;
         files.write(&file, &frame, 0)?;
-        let (inode, segments) =
-            (file.meta()?.inode, [earlier, &[pen.place.first_seq]].concat().into());
+        let (file_id, segments) =
+            (file.meta()?.id, [earlier, &[pen.place.first_seq]].concat().into());
         Ok(Self {
             pen,
             path,
-            inode,
+            file_id,
             file: Some(file),
             segments,
             bytes_before,
@@ -63,22 +64,28 @@ impl Tail {
         self.pen.synced >= self.pen.offset
     }
 
-    /// Fails unless the path still names this segment, with all that was written to it.
-    pub fn check(&self, files: &Files) -> Result<()> {
-        match files.stat(&self.path)? {
-            Some(meta) if meta.inode == self.inode && meta.len >= self.pen.offset => Ok(()),
-            _ => Err(removed()),
-        }
-    }
-
-    pub fn file(&mut self, files: &Files) -> Result<File> {
-        if let Some(file) = &self.file {
-            return Ok(file.clone());
-        }
-        let file = if_present(files.open(&self.path, Mode::Write))?.ok_or_else(removed)?;
-        if file.meta()?.inode != self.inode {
+    /// Fails unless the path still names this segment, and the session still has its first one.
+    pub fn check(&self, files: &Files, folder: &Folder) -> Result<()> {
+        self.check_meta(files.stat_own(&self.path)?)?;
+        let first = Place { first_seq: 0, ..self.pen.place };
+        if self.pen.place != first && files.stat_own(&folder.segment(first))?.is_none() {
             return Err(removed());
         }
+        Ok(())
+    }
+
+    fn check_meta(&self, meta: Option<Meta>) -> Result<()> {
+        let ours = meta.is_some_and(|meta| meta.id == self.file_id && meta.len >= self.pen.offset);
+        if ours { Ok(()) } else { Err(removed()) }
+    }
+
+    /// The segment, if it still has all that was written to it.
+    pub fn file(&mut self, files: &Files) -> Result<File> {
+        let file = match &self.file {
+            Some(file) => file.clone(),
+            None => if_present(files.open(&self.path, Mode::Write))?.ok_or_else(removed)?,
+        };
+        self.check_meta(Some(file.meta()?))?;
         Ok(self.file.insert(file).clone())
     }
 

@@ -82,15 +82,28 @@ impl Writer {
     pub fn close(&self, done: Done<()>) {
         close(&self.inbox, &self.lease, done);
     }
+
+    /// Closes with nobody waiting. A failure goes to `Store::unheard_failures`.
+    pub fn release(&self) {
+        release(&self.inbox, &self.lease);
+    }
 }
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        self.close(Box::new(drop));
+        self.release();
     }
 }
 
-pub fn close(inbox: &Inbox, lease: &Arc<Lease>, done: Done<()>) {
+pub fn release(inbox: &Arc<Inbox>, lease: &Arc<Lease>) {
+    let (listener, head) = (Arc::clone(inbox), Arc::clone(&lease.head));
+    let note = move |closed: Result<()>| {
+        listener.unheard.lock().extend(closed.err().map(|error| (head.id.clone(), error)))
+    };
+    close(inbox, lease, Box::new(note));
+}
+
+fn close(inbox: &Inbox, lease: &Arc<Lease>, done: Done<()>) {
     let mut queue = lease.queue.lock();
     if queue.phase == Phase::Closed {
         return done(Ok(()));

@@ -202,7 +202,10 @@ impl Disk for SimDisk {
 }
 
 fn meta(volume: &mut Volume, inode: Inode) -> Meta {
-    Meta { inode: inode as u64, len: volume.file(inode).map_or(0, |file| file.cache.len() as u64) }
+    Meta {
+        id: (inode as u64, None),
+        len: volume.file(inode).map_or(0, |file| file.cache.len() as u64),
+    }
 }
 
 struct SimFile {

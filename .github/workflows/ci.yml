@@ -1,0 +1,55 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  linux:
+    strategy:
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.runner }}
+    steps:
+      - uses: actions/checkout@v5
+      - id: newest
+        uses: actions/setup-python@v6
+        with:
+          python-version: 3.x
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Run every check, as root
+        env:
+          NEWEST_PYTHON: ${{ steps.newest.outputs.python-path }}
+        run: |
+          sudo git config --system --add safe.directory '*'
+          sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" .ci/run
+
+  wheels:
+    strategy:
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
+    runs-on: ${{ matrix.runner }}
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: PyO3/maturin-action@v1
+        with:
+          manylinux: "2014"
+          args: --release --locked --sdist --out dist
+      - name: Run the conformance suite on the wheel
+        run: |
+          pip install "$(echo dist/*.whl)[pure]"
+          cd "$RUNNER_TEMP"
+          python "$GITHUB_WORKSPACE/.ci/conform.py"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist-${{ matrix.runner }}
+          path: dist
