@@ -85,6 +85,7 @@ class Image:
     @contextlib.contextmanager
     def failing(self):
         """The device fails writes to blocks that it never held, as a thin volume does when full."""
+        _run("sync", "--file-system", self.path)  # Or its own log could fail, and end it.
         usage = shutil.disk_usage(self._backing)
         _run("mount", "-o", f"remount,size={usage.used}", self._backing)
         yield

@@ -13,6 +13,8 @@ URING_CALLS = {"io_uring_setup": 425, "io_uring_enter": 426, "io_uring_register"
 _MACHINES = {
     "x86_64": {
         "seccomp": 317,
+        "clone": 56,
+        "clone3": 435,
         "pwrite": 18,
         "fcntl": 72,
         "fsync": 74,
@@ -25,6 +27,8 @@ _MACHINES = {
     },
     "aarch64": {
         "seccomp": 277,
+        "clone": 220,
+        "clone3": 435,
         "pwrite": 68,
         "fcntl": 25,
         "fsync": 82,

@@ -1,6 +1,7 @@
 """`fork()`: the child can neither use, hold nor release what its parent has."""
 
 import asyncio
+import fcntl
 import gc
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -88,8 +90,9 @@ def test_a_child_that_exits_normally_neither_drains_nor_unlocks(root, options):
 async def test_a_child_does_not_pin_the_lock_of_a_parent_that_died(root, options):
     async def parent():
         store = SessionPersistence(root, **options)
-        await writer(store, count=2), Child(child)  # The handle is open during the fork.
-        signal.pause()
+        async with await writer(store, count=2):
+            Child(child)
+            signal.pause()
 
     def child():
         os.write(writing, b"%d" % os.getpid())
@@ -134,8 +137,9 @@ def test_forks_while_other_threads_are_busy_in_stores(root, options):
         return log.next_seq
 
     async def child(name):
-        names = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
-        assert str(root / "locks") not in names
+        for link in Path("/proc/self/fd").iterdir():
+            if link.resolve() == root / "locks":  # One that only reads can hold no lock.
+                assert fcntl.fcntl(int(link.name), fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
         assert isinstance(await failure_of(shared.stat("s")), SessionOwnershipLostError)
         await write_alone(root, options, name)
 
@@ -144,7 +148,7 @@ def test_forks_while_other_threads_are_busy_in_stores(root, options):
     with ThreadPoolExecutor() as pool:
         busy = {name: pool.submit(asyncio.run, stay_busy(name)) for name in "abc"}
         try:
-            for number in range(int(os.environ.get("SESSIONWAL_FORKS", "25"))):
+            for number in range(25):
                 with Child(child, f"child-{number}") as forked:
                     forked.join()
         finally:

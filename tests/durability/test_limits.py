@@ -16,6 +16,7 @@ import zstandard
 from crc32c import crc32c
 
 from sessionwal import Binary, SessionPersistence, SessionPersistenceCorruptionError, new_header
+from tests.durability import seccomp
 from tests.durability.helpers import (
     MIB,
     events,
@@ -118,6 +119,15 @@ def test_a_close_with_no_descriptor_to_spare_still_releases(root, options, close
     log = asyncio.run(writer(store))
     asyncio.run(close())
     asyncio.run(store.close())
+
+
+@isolated
+async def test_running_out_of_threads_is_a_clean_error(root, options, filters):
+    seccomp.block(["clone", "clone3"], errno.EAGAIN)
+    async with SessionPersistence(root, **options) as store:
+        for call in store.list, lambda: writer(store):
+            with pytest.raises((OSError, RuntimeError), match="thread"):
+                await call()
 
 
 @isolated

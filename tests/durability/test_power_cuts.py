@@ -80,6 +80,8 @@ def test_every_promise_outlives_two_power_cuts(
         image.cut_power("ro")
         asyncio.run(ledger.audit(root))
         record_property("torn tails", asyncio.run(torn_tails(root)))
+        record_property("journals", len(list(root.glob("journals/*"))))
+        record_property("rolled segments", len(list(root.glob("sessions/*/*-*.seg"))))
 
     live(way, chance.randint(1, workload.promises))
     if chance.random() < 0.3:  # Another process takes over, with the page cache still there.

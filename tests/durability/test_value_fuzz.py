@@ -106,3 +106,16 @@ def test_the_decoders_agree_on_a_run_of_events(seed):
         return mutated(chance, batch), max(1, len(batch) + chance.choice([-1, 1, *[0] * 10]))
 
     compare(native_events, pure_events, make_case, seed)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param("82 a161 ca3fc00000 a161 01", id="a float 32 under a repeated key"),
+        pytest.param("82 a161 cb7ff8000000000000 a161 01", id="NaN under a repeated key"),
+        pytest.param("92 ca3fc00000 d30000000000000001", id="a float 32 beside a wide integer"),
+    ],
+)
+def test_the_decoders_agree_on_a_forbidden_value_that_is_hidden(data):
+    data = bytes.fromhex(data)
+    assert outcome(_core.decode, data) == outcome(PureCodec().decode, data)
