@@ -62,8 +62,9 @@ async def _remove(
         exists = snapshot is not None
     except SessionPersistenceCorruptionError:
         snapshot, exists = None, True
-    if not dry_run:
-        # Also for an absent session, to finish erasing one whose `rm` was killed.
+    # In files, deleting an absent session finishes a delete that was killed. In a database that
+    # was named by mistake, it would make tables.
+    if not dry_run and (exists or store.stats()["backend"] != "postgres"):
         exists = await store.delete(session_id, wait=wait)
     if not exists:
         raise _stores.absent(session_id)

@@ -11,21 +11,26 @@ from sessionwal import SessionPersistence, SessionPersistenceNotFoundError, Sess
 from . import _terminal
 from ._report import Failure, Report
 
-# Also a URL that lost a slash, and libpq's other form: neither may become the name of a folder.
-_NO_PATH = re.compile(r"\s*([\w+.-]+://|postgres[\w+]*:/)|(.*\s)?password\s*=", re.IGNORECASE)
-_POSTGRES = ("postgresql://", "postgres://")
+# Also a misspelt URL, and libpq's other form: neither may become the name of a folder.
+_LIKE_A_URL = re.compile(r"\s*([\w+.-]+://|postgres[\w+]*:/)|.*(:.*@|password\s*=)", re.IGNORECASE)
 
 
 def is_url(location: str) -> bool:
-    if _NO_PATH.match(location) and not location.lower().startswith(_POSTGRES):
+    if location.lower().startswith(("postgresql://", "postgres://")):
+        return True
+    if _is_no_path(location):
         raise Failure("a store is a folder, or a URL that begins with postgresql://")
-    return location.lower().startswith(_POSTGRES)
+    return False
 
 
 def path_of(argument: str, name: str) -> Path:
-    if _NO_PATH.match(argument) or not argument:
+    if not argument or _is_no_path(argument):
         raise Failure(f"{name} must be a path, not {'a URL' if argument else 'empty'}")
     return Path(argument)
+
+
+def _is_no_path(argument: str) -> bool:
+    return bool(_LIKE_A_URL.match(argument)) and not os.path.exists(argument)
 
 
 def is_store(folder: Path) -> bool:

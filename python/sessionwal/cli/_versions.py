@@ -13,6 +13,7 @@ from sessionwal import (
     SessionHeader,
     SessionPersistence,
     SessionPersistenceCorruptionError,
+    SessionPersistenceNotFoundError,
     SessionSnapshot,
 )
 
@@ -129,13 +130,18 @@ async def extend(store: SessionPersistence, version: Version, held: SessionSnaps
         log = await store.create(version.header, inherited_event_count=version.inherited)
     else:
         log = await store.open(version.id, "write")
-    async with log:
-        if held is not None and await revision_of(store, version.id) != held.revision:
-            raise changed(version.id)
-        async with aclosing(version.batches(log.next_seq)) as batches:
-            async for batch, _ in batches:
-                await log.append(batch)
-        await log.flush()
+    try:
+        async with log:
+            if held is not None and await revision_of(store, version.id) != held.revision:
+                raise changed(version.id)
+            async with aclosing(version.batches(log.next_seq)) as batches:
+                async for batch, _ in batches:
+                    await log.append(batch)
+            await log.flush()
+    except (SessionPersistenceNotFoundError, SessionPersistenceCorruptionError):
+        if held is None:  # No later run could complete the fragment.
+            await store.delete(version.id)
+        raise
 
 
 async def revision_of(store: SessionPersistence, session_id: str) -> str | None:

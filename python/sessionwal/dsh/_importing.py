@@ -79,11 +79,16 @@ async def import_log(
         # A session that needs nothing is not taken from its writer.
         is_behind = stored.event_count < survey.event_count
         log = await store.open(session_id, "write" if is_behind else "read")
-    async with log:
-        _check_same_session(log, survey)
-        added = await _catch_up(log, survey, lambda fraction: progress((1 + fraction) / 2))
-        if log.access == "write":
-            await log.flush()
+    try:
+        async with log:
+            _check_same_session(log, survey)
+            added = await _catch_up(log, survey, lambda fraction: progress((1 + fraction) / 2))
+            if log.access == "write":
+                await log.flush()
+    except SessionFormatUnsupportedError:
+        if stored is None:  # No later run could complete the fragment.
+            await store.delete(session_id)
+        raise
     return Imported(
         session_id, stored is None, survey.event_count, added, survey.torn_at, survey.damage
     )
@@ -148,7 +153,7 @@ async def _catch_up(log: SessionHandle, survey: _Survey, progress: Progress) -> 
                     await log.append(new)
                 except ValueError as error:
                     raise _past_a_limit(
-                        survey, f"its events from seq {new[0]['seq']}", error
+                        survey, f"the batch from seq {new[0]['seq']}", error
                     ) from None
     return survey.event_count - shared
 

@@ -30,6 +30,8 @@ _BYTES_PER_SOURCE = 4
 def open_log(path: str | os.PathLike[str]) -> "Log":
     """Open a log of format 0 to 4, zstd or plain, and read its header. Never changes the file."""
     path = Path(path)
+    if path.is_dir():
+        os.scandir(path).close()  # `find_logs` gives a folder that it cannot list, for this error.
     if not stat.S_ISREG(path.stat().st_mode):
         raise SessionFormatUnsupportedError(f"{str(path)!r} is no regular file")
     file = path.open("rb")

@@ -1,0 +1,275 @@
+import asyncio
+import itertools
+import marshal
+import shutil
+import signal
+import sys
+
+import pytest
+
+from sessionwal import Binary, SessionHandle
+from sessionwal.cli import _swapping
+from tests.cli.helpers import (
+    contents,
+    delete,
+    event,
+    events,
+    files_of,
+    process,
+    put,
+    refusal,
+    replace,
+    run,
+    succeed,
+    writer,
+)
+from tests.support.frames import flip, frames_of, segments_of
+
+
+@pytest.fixture
+def backup(tmp_path):
+    return tmp_path / "backup"
+
+
+def assert_mirrors(source, dest):
+    """Values, their types, the order of keys and the order of recency."""
+
+    def exact(location):
+        return marshal.dumps([tuple(session) for session in contents(location).values()], 2)
+
+    assert contents(dest) == contents(source)
+    assert exact(dest) == exact(source)
+
+
+def copy(*arguments):
+    return succeed("copy", *arguments, "--json").statuses
+
+
+def test_a_copy_keeps_everything_and_leaves_the_source_alone(root, backup):
+    put(root, "b", [event(0, [Binary(b"\0"), 2**70, -0.0, 1.0, {"\ud83d": True}])], extra={"k": 1})
+    put(root, "empty")
+    put(root, "a", events(5), inherited=3, parentSession="b", createdAt=12)
+    before = files_of(root)
+    assert copy(root, backup) == {"b": "copied", "empty": "copied", "a": "copied"}
+    assert_mirrors(root, backup)
+    assert files_of(root) == before
+
+
+def test_a_second_run_reads_and_writes_only_what_has_changed(root, backup, monkeypatch):
+    for session_id in "abc":
+        put(root, session_id, events(3))
+    copy(root, backup)
+    put(root, "d", events(1))
+    put(root, "a", events(2, 3))
+    untouched, read, real = (
+        files_of(segments_of(backup, "b")[0].parent),
+        set(),
+        SessionHandle.events,
+    )
+    monkeypatch.setattr(SessionHandle, "events", lambda log, *a: read.add(log.id) or real(log, *a))
+    records = succeed("copy", root, backup, "--json").records
+    assert [(r["id"], r["status"], r["added_count"]) for r in records] == [
+        *[("b", "unchanged", 0), ("c", "unchanged", 0), ("d", "copied", 1), ("a", "extended", 2)]
+    ]
+    assert read == {"a", "d"}
+    assert untouched == files_of(segments_of(backup, "b")[0].parent)
+    assert_mirrors(root, backup)
+
+
+@pytest.mark.parametrize(
+    "new",
+    [[event(0, True), event(1, 2)], [event(0, 1.0)], [event(0, 0), event(1, 2), event(2, 3)]],
+    ids=["as long", "shorter", "longer"],
+)
+@pytest.mark.parametrize("in_memory_bytes", [1 << 20, 0], ids=["small", "large"])
+def test_a_replaced_session_is_rewritten(root, backup, new, in_memory_bytes, monkeypatch):
+    monkeypatch.setattr(_swapping, "_IN_MEMORY_BYTES_MAX", in_memory_bytes)
+    put(root, "s", [event(0, 1), event(1, 2)], inherited=2)
+    put(root, "other", events(1))
+    copy(root, backup)
+    replace(root, "s", new)
+    assert copy(root, backup) == {"other": "unchanged", "s": "rewritten"}
+    assert_mirrors(root, backup)
+
+
+@pytest.mark.parametrize("change", [{"createdAt": 2}, {"inherited": 2}])
+def test_a_recreated_session_is_rewritten_even_with_the_same_events(root, backup, change):
+    put(root, "s", events(3), createdAt=1, inherited=1)
+    copy(root, backup)
+    delete(root, "s")
+    put(root, "s", events(3), **{"createdAt": 1, "inherited": 1} | change)
+    assert copy(root, backup) == {"s": "rewritten"}
+    assert_mirrors(root, backup)
+
+
+def test_a_deleted_session_stays_unless_asked(root, backup):
+    put(root, "gone", events(1))
+    put(root, "s", events(1))
+    copy(root, backup)
+    delete(root, "gone")
+    assert "DEST keeps 1 session that SOURCE does not have" in succeed("copy", root, backup).out
+    assert "gone" in contents(backup)
+    assert copy(root, backup, "--delete") == {"s": "unchanged", "gone": "deleted"}
+    assert_mirrors(root, backup)
+    delete(root, "s")
+    assert "would empty DEST" in refusal("copy", root, backup, "--delete")
+    assert "s" in contents(backup)
+
+
+def test_an_old_backup_does_not_undo_a_live_store(root, backup):
+    for session_id in "grown", "redacted", "lost":
+        put(root, session_id, events(2))
+    copy(root, backup)
+    put(root, "grown", events(1, 2))
+    replace(root, "redacted", events(2, tag="clean"))
+    delete(root, "lost")
+    live = contents(root)
+    outcome = run("copy", backup, root, "--json")
+    assert outcome.statuses == {"grown": "failed", "redacted": "failed", "lost": "copied"}
+    assert (outcome.status, outcome.err.count("--overwrite")) == (1, 2)
+    assert contents(root) == contents(backup) | live
+    copy(backup, root, "--overwrite")
+    assert contents(root) == contents(backup)
+
+
+@pytest.mark.parametrize("frame", [0, 2], ids=["header", "event"])
+def test_damage_in_the_source_is_a_failure_and_never_reaches_the_backup(root, backup, frame):
+    put(root, "bad", *([one] for one in events(4)))
+    copy(root, backup)
+    kept = contents(backup)
+    put(root, "bad", events(1, 4))
+    put(root, "good", events(1))
+    [segment] = segments_of(root, "bad")
+    flip(segment, frames_of(segment)[frame].end - 1)
+    assert "damaged" in refusal("copy", root, backup, "--delete", "--overwrite")
+    assert contents(backup)["bad"] == kept["bad"]
+    assert "good" in contents(backup)
+
+
+@pytest.mark.parametrize("frame", [0, 1], ids=["header", "event"])
+def test_a_damaged_backup_is_rewritten_when_asked(root, backup, frame):
+    put(root, "s", events(4))
+    copy(root, backup)
+    [segment] = segments_of(backup, "s")
+    flip(segment, frames_of(segment)[frame].end - 1)
+    assert "is damaged in DEST" in refusal("copy", root, backup, "--reread")
+    assert copy(root, backup, "--reread", "--overwrite") == {"s": "rewritten"}
+    assert_mirrors(root, backup)
+
+
+@pytest.mark.parametrize("change", ["extend", "replace", "recreate"])
+def test_a_session_with_a_writer_in_the_destination_is_left_alone(root, backup, change):
+    put(root, "s", events(2))
+    copy(root, backup)
+    before = contents(backup)
+    if change == "replace":
+        replace(root, "s", events(2, tag="new"))
+    elif change == "recreate":
+        delete(root, "s")
+        put(root, "s", createdAt=1)
+    else:
+        put(root, "s", events(1, 2))
+    with writer(backup, "s"):
+        assert "already has a writer" in refusal("copy", root, backup)
+    assert contents(backup) == before
+
+
+def test_a_store_is_not_copied_onto_itself(root, tmp_path):
+    put(root, "s")
+    (tmp_path / "link").symlink_to(root)
+    assert "same store" in refusal("copy", root, tmp_path / "link")
+
+
+def during_the_first_append(monkeypatch, interfere):
+    """Has `interfere` run as another program would, while `copy` is in the middle of a session."""
+    real, todo = SessionHandle.append, [interfere]
+
+    async def append(log, batch):
+        await real(log, batch)
+        if todo:
+            await asyncio.to_thread(todo.pop())
+
+    monkeypatch.setattr(SessionHandle, "append", append)
+
+
+def test_events_that_arrive_during_a_run_wait_for_the_next(root, backup, monkeypatch):
+    put(root, "first", events(2))
+    with writer(root, "live") as append:
+        append(events(2))
+        put(root, "last", events(2))
+        before = contents(root)
+        during_the_first_append(monkeypatch, lambda: append(events(2, 2)))
+        copy(root, backup)
+        assert list(contents(backup).items()) == list(before.items())
+        copy(root, backup)
+        assert_mirrors(root, backup)
+
+
+@pytest.mark.parametrize("count", [1, 40], ids=["at its end", "in its middle"])
+@pytest.mark.parametrize("victim", ["first", "second"])
+def test_a_session_replaced_during_a_run_is_copied_anew(root, backup, monkeypatch, victim, count):
+    put(root, "first", events(count, noise=100_000))
+    put(root, "second", events(2))
+    during_the_first_append(monkeypatch, lambda: replace(root, victim, events(50, tag="new")))
+    copy(root, backup)
+    assert_mirrors(root, backup)
+
+
+def test_a_session_deleted_during_its_first_copy_leaves_no_fragment(root, backup, monkeypatch):
+    put(root, "s", events(40, noise=100_000))
+    put(root, "other", events(1))
+    during_the_first_append(monkeypatch, lambda: delete(root, "s"))
+    assert copy(root, backup) == {"other": "copied"}
+    assert_mirrors(root, backup)
+
+
+KILLED_COPY = """
+import os, signal, sys
+from sessionwal import SessionHandle, SessionPersistence
+from sessionwal.cli import _swapping, _versions, main
+
+_versions._BATCH_BYTES = 100
+_swapping._IN_MEMORY_BYTES_MAX = int(sys.argv[1])
+steps_left = int(sys.argv[2])
+
+def counted(real):
+    async def step(self, *arguments, **options):
+        global steps_left
+        result = await real(self, *arguments, **options)
+        if isinstance(self, SessionHandle):
+            await self.flush()
+        steps_left -= 1
+        if not steps_left:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+    return step
+
+SessionHandle.append = counted(SessionHandle.append)
+SessionPersistence.delete = counted(SessionPersistence.delete)
+SessionPersistence.replace = counted(SessionPersistence.replace)
+main(["copy", *sys.argv[3:]])
+"""
+
+
+@pytest.mark.parametrize("change", ["replaced", "replaced and large", "recreated"])
+def test_a_kill_at_any_step_leaves_the_old_or_the_new_whole(root, tmp_path, change):
+    put(root, "s", events(6, tag="old"), createdAt=1)
+    copy(root, first := tmp_path / "first")
+    if change == "recreated":
+        delete(root, "s")
+        put(root, "s", events(4, tag="new"), createdAt=2, inherited=1)
+    else:
+        replace(root, "s", events(4, tag="new"))
+    old, new, outcomes = contents(first), contents(root), []
+    in_memory_bytes = 0 if "large" in change else 1 << 20
+    for step in itertools.count(1):
+        shutil.copytree(first, dest := tmp_path / f"backup-{step}")
+        with process(sys.executable, "-c", KILLED_COPY, in_memory_bytes, step, root, dest) as child:
+            if child.wait() == 0:
+                break
+            assert child.returncode == -signal.SIGKILL, child.stderr.read()
+        copy(dest, restored := tmp_path / f"restored-{step}")
+        outcomes.append([old, new].index(contents(restored)))
+        copy(root, dest)
+        assert_mirrors(root, dest)
+    assert outcomes == ([1] if change == "replaced" else [0, 0, 1, 1, 1, 1])
