@@ -4,7 +4,12 @@ import shutil
 
 import pytest
 
-from sessionwal import SessionPersistence, SessionPersistenceCorruptionError, new_header
+from sessionwal import (
+    SessionPersistence,
+    SessionPersistenceCorruptionError,
+    SessionPersistenceNotFoundError,
+    new_header,
+)
 from tests.backends.helpers import (
     NATIVE,
     PURE,
@@ -121,3 +126,18 @@ async def test_a_copy_of_a_live_store_has_every_flushed_event(root, tmp_path, op
         shutil.copytree(root / "sessions", tmp_path / "copy" / "sessions")
     for name in "abc":
         assert (await verdict(tmp_path / "copy", options, name)).events == events(0, 5)
+
+
+@pytest.mark.parametrize("rewritten", [events(2, 5), [{"type": "other", "seq": 2}, *events(3, 5)]])
+async def test_a_reader_accepts_a_rewritten_tail_only_if_it_is_the_same(root, options, rewritten):
+    await store_batches(root, options, [events(0, 2), events(2, 3)])
+    (segment,) = frames.segments_of(root, "s")
+    async with SessionPersistence(root, **options) as store, await store.open("s", "read") as log:
+        assert (await log.read()).events == events(0, 3)
+        frames.cut(segment, frames.frames_of(segment)[-2].offset)
+        await store_batches(root, options, [rewritten])
+        if rewritten == events(2, 5):
+            assert (await log.read()).events == events(0, 5)
+        else:
+            with pytest.raises(SessionPersistenceNotFoundError):
+                await log.read()

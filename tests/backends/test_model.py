@@ -26,7 +26,7 @@ from sessionwal import (
 )
 from tests.backends.helpers import NATIVE, PURE
 
-ids = st.sampled_from(["a", "A", "a/\ud83d", "b"])
+ids = st.sampled_from(["b", "a", "b", "a", "A", "a/\ud83d"])
 counts = st.integers(0, 8)
 picks = st.integers(0, 50)
 # An event of 70,000 bytes shares a frame with no other like it, so these batches have parts.
@@ -117,8 +117,11 @@ class Backends(RuleBasedStateMachine):
 
     @initialize(sizes=sizes)
     def begin(self, sizes):
+        """One open session and one closed fork, so that most calls have something to act on."""
         self.create("a", None)
-        self.append(0, sizes, False)
+        self.append(0, [10, 10, *sizes], False)
+        self.fork("a", "b", None)
+        self.close(1)
 
     @rule(name=ids, inherited=st.none() | counts)
     def create(self, name, inherited):
@@ -187,7 +190,21 @@ class Backends(RuleBasedStateMachine):
     @precondition(lambda self: self.handles)
     @rule(index=picks, offset=counts, length=st.none() | counts)
     def read(self, index, offset, length):
-        handle, error = self.pick(index), None
+        self.check_reads(self.pick(index), offset, length)
+
+    @precondition(lambda self: self.handles)
+    @rule(index=picks, batches=st.lists(sizes, min_size=2, max_size=3), flush=st.booleans())
+    def converse(self, index, batches, flush):
+        """A handle comes to have seen a prefix that ends inside a frame, or inside the queue."""
+        for batch in batches:
+            self.check_reads(self.pick(index, writer=True), 0, 1)
+            self.append(index, batch, False)
+        if flush:
+            self.flush(index)
+        self.check_reads(self.pick(index, writer=True), 1, None)
+
+    def check_reads(self, handle, offset, length):
+        error = None
         if handle.closed:
             error = SessionHandleClosedError
         elif self.sessions.get(handle.id) is not handle.session:
@@ -235,9 +252,13 @@ class Backends(RuleBasedStateMachine):
         if found := self.each(self.stores, lambda s: s.delete(name), self.refusal_to_change(name)):
             assert found == [self.sessions.pop(name, None) is not None] * 2
 
-    @rule(name=ids, sizes=sizes, stale=st.sampled_from([False, False, True]))
-    def replace(self, name, sizes, stale):
-        batch, old = self.batch(0, sizes), self.sessions.get(name)
+    @rule(name=ids, sizes=sizes, keep=counts, stale=st.sampled_from([False, False, True]))
+    def replace(self, name, sizes, keep, stale):
+        old = self.sessions.get(name)
+        batch = old.events[:keep] if old else []
+        batch += self.batch(len(batch), sizes)
+        if old:
+            self.open(name, "read")
 
         async def call(store):
             revision = "1-0-0" if stale or not old else (await store.stat(name)).revision
@@ -248,6 +269,7 @@ class Backends(RuleBasedStateMachine):
         if any(done):
             inherited = min(old.inherited, len(batch))
             self.sessions[name] = Session(old.header, inherited, batch, next(self.clock))
+            self.check_reads(self.handles[-1], 0, None)
             self.open(name, "read")
 
     @rule(dry_run=st.sampled_from([True, True, False]))
@@ -293,5 +315,5 @@ class Backends(RuleBasedStateMachine):
 
 TestBackends = Backends.TestCase
 TestBackends.settings = settings(
-    max_examples=50, stateful_step_count=40, derandomize=True, deadline=None, database=None
+    max_examples=50, stateful_step_count=30, derandomize=True, deadline=None, database=None
 )

@@ -1,5 +1,6 @@
 """The pure engine on a disk that keeps only what was synced, with the power cut at every sync."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -188,6 +189,24 @@ async def test_recovery_syncs_the_names_that_a_killed_writer_did_not(disk):
         await check_step(disk, {"s": events(0, 1)}, {"s": events(0, 2)})
 
 
+async def replace_until_it_commits(root):
+    """It gets no further than the rename, which is not synced."""
+    rename, sync = os.rename, os.fsync
+
+    def refuse(_):
+        os.fsync = sync
+        raise OSError(errno.EIO, "killed")
+
+    def rename_last(source, target):
+        rename(source, target)
+        os.fsync = refuse
+
+    async with SessionPersistence(root, **PURE) as store:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="killed"):
+            patch.setattr(os, "rename", rename_last)
+            await store.replace("s", [], revision=(await store.stat("s")).revision)
+
+
 @pytest.mark.parametrize("killed", ["delete", "rm", "replace"])
 async def test_tidying_up_first_syncs_what_a_killed_process_did_not(disk, tmp_path, killed):
     root, logs = forge_crash(disk)
@@ -199,14 +218,14 @@ async def test_tidying_up_first_syncs_what_a_killed_process_did_not(disk, tmp_pa
     elif killed == "rm":
         folder.rename(tmp_path / "elsewhere")
     else:
-        replacement = frames.Forger(tmp_path / "elsewhere", marker=5)
-        replacement.frame(frames.CLOSE)
-        disk.keep(replacement.path.rename(folder / frames.FIRST_SEGMENT))
+        await replace_until_it_commits(root)
         after["s"] = []
     async with SessionPersistence(root, **PURE) as store:
         await (await store.create(new_header("unrelated"))).close()
     assert not frames.journals_of(root)
-    await check_step(disk, logs, after)
+    disk.cut()
+    for image in disk.cuts:
+        assert await logs_in(image) in (logs, after)
 
 
 async def test_what_a_second_delete_removes_stays_removed(disk):

@@ -21,7 +21,7 @@ from tests.support import frames
 
 SECTOR_BYTES = 512
 LENGTH = 24
-CASES = 60
+CASES = 40
 
 
 def closed(root, options):

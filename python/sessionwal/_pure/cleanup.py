@@ -64,10 +64,9 @@ class Collector:
         # A lease that has ended stays so, and is not looked at again.
         while index.needed_by:
             folder, token = index.needed_by[-1]
-            if (log := recovery.find(files, folder, None)) is not None:
-                if log.last.kind != CLOSE and log.last.lease == (journal.instance, token):
-                    return
-                files.disk.sync_folder(folder)
+            log = recovery.find(files, folder, None)
+            if log and log.last.kind != CLOSE and log.last.lease == (journal.instance, token):
+                return
             index.needed_by.pop()
         files.disk.sync_folder(files.paths.sessions)
         disk.remove(journal.path)

@@ -90,28 +90,21 @@ class Buffer:
     def __init__(self) -> None:
         self.pending_bytes = 0
         self.waiters: list[Future[None]] = []
-        self._stuck: dict[object, int] = {}
+        self.stuck: dict[object, int] = {}
+        """The bytes of each writer whose last commit failed."""
 
     @property
     def is_full(self) -> bool:
         return self.pending_bytes >= BUFFER_BYTES_MAX
 
-    def wait(self, waiter: Future[None]) -> bool:
-        """Add a waiter. `True` for the first, for whom every writer must try to commit again."""
-        self.waiters.append(waiter)
-        if len(self.waiters) > 1:
-            return False
-        self._stuck.clear()
-        return True
-
     def report(self, writer: object, left_bytes: int, error: Exception | None) -> list[Outcome]:
         """After a commit: the waiters who have room now, or who can get none."""
-        self._stuck.pop(writer, None)
+        self.stuck.pop(writer, None)
         if error is not None and left_bytes:
-            self._stuck[writer] = left_bytes
+            self.stuck[writer] = left_bytes
         if not self.is_full:
             error = None
-        elif error is None or sum(self._stuck.values()) < BUFFER_BYTES_MAX:
+        elif error is None or sum(self.stuck.values()) < BUFFER_BYTES_MAX:
             return []
         waiters, self.waiters = self.waiters, []
         return outcomes(waiters, error)

@@ -86,6 +86,13 @@ def opened(path: str, flags: int) -> Iterator[int]:
         os.close(fd)
 
 
+def make_folder(path: str) -> None:
+    """Make a folder if it is missing. Unlike `os.makedirs`, keep new ancestors private too."""
+    if not os.path.exists(parent := os.path.dirname(path)):
+        make_folder(parent)
+    os.makedirs(path, FOLDER_MODE, exist_ok=True)
+
+
 def remove(path: str) -> None:
     """Remove a file or a folder, which may be gone, or be removed by another at the same time."""
     while os.path.lexists(path):

@@ -6,7 +6,7 @@ import os
 import threading
 from pathlib import Path
 
-from .disk import FOLDER_MODE, Disk
+from .disk import Disk, make_folder
 from .journals import Journals
 from .layout import FORMAT_TEXT, Layout
 from .locks import Instance, Locks
@@ -43,7 +43,7 @@ class Files:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.paths.format)
         for folder in self.paths.folders:
-            os.makedirs(folder, FOLDER_MODE, exist_ok=True)
+            make_folder(folder)
         self.disk.sync_folder(self.paths.root)
         for ancestor in Path(self.paths.root).resolve().parents:
             try:

@@ -33,7 +33,8 @@ class Record(NamedTuple):
     position: int
     """Where its bytes are in the journal."""
     length: int
-    crc: int
+    crc: int | None
+    """`None` if the journal ends inside the record."""
 
 
 @dataclass(slots=True)
@@ -125,8 +126,9 @@ def _parse(journal: Journal, file: BinaryIO) -> Index:
         if position + _HEADER_BYTES <= size and _is_valid(header, journal, position):
             _, key, token, length, segment, offset, crc = _FIELDS.unpack_from(header)
             position += _HEADER_BYTES
-            # A torn record is cut to what is there, which fails its checksum.
-            record = Record(segment, offset, position, min(length, size - position), crc)
+            record = Record(segment, offset, position, length, crc)
+            if position + length > size:
+                record = record._replace(length=size - position, crc=None)
             index.records.setdefault(key, {}).setdefault(token, []).append(record)
         else:
             file.seek(position)

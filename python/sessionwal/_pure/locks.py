@@ -107,7 +107,7 @@ class Locks:
 
     def _begin_instance(self) -> None:
         disk.check_file_system(self._paths.root)
-        os.makedirs(self._paths.root, disk.FOLDER_MODE, exist_ok=True)
+        disk.make_folder(self._paths.root)
         with _no_fork:
             fd = os.open(self._paths.locks, os.O_RDWR | os.O_CREAT, disk.FILE_MODE)
             self._instances.append(instance := Instance(self._paths.locks, fd))

@@ -1,6 +1,7 @@
 """The engine's operations as plain functions, which block."""
 
 import contextlib
+import errno
 import functools
 import os
 import secrets
@@ -20,6 +21,9 @@ from .owned import Owned
 from .reading import Read, View
 from .recovery import Log
 from .writer import Writers
+
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+"""These say nothing about the session that was being read."""
 
 
 class Operations:
@@ -114,6 +118,8 @@ class Operations:
                 if (found := recovery.patiently(look)) is not None:
                     infos.append(found.info)
             except (SessionPersistenceError, OSError) as error:
+                if isinstance(error, OSError) and error.errno in _OUT_OF_RESOURCES:
+                    raise
                 errors.append(error.with_traceback(None))
         return infos, errors
 
@@ -139,6 +145,9 @@ class Operations:
         runs = codec.split(events, count, FRAME_BYTES) if count else ()
         with files.trash.scratch(claim.instance) as built:
             lease = Lease.build(files, claim, built, head, now, (Batch(*run, now) for run in runs))
+            # Once the swap is visible, the old log's journal may go, though a power cut could
+            # still bring that log back. So it is made whole first.
+            Lease.resume(files, claim, log)
             # The later segments count for nothing until the first, which comes last, commits them.
             for segments in layout.later_segments(built), [(0, lease.marker)]:
                 if segments:

@@ -61,10 +61,13 @@ class Writers:
         with self.lock:
             if not self.buffer.is_full:
                 waiter.set_result(None)
-            elif self.buffer.wait(waiter):
+                return waiter
+            if not self.buffer.waiters:  # For the first, every writer tries to commit again.
+                self.buffer.stuck.clear()
                 for session in self._open:
                     if session.queued:
                         session.schedule()
+            self.buffer.waiters.append(waiter)
         return waiter
 
     def shutdown(self) -> None:
@@ -76,7 +79,11 @@ class Writers:
 
 
 class Session:
-    """One writer's state. A round runs on a committer thread, one at a time for a session."""
+    """One writer's state. A round runs on a committer thread, one at a time for a session.
+
+    On the caller's thread `KeyboardInterrupt` can come after any call. So a job is handed over
+    before the state that it serves is set, and a job that finds nothing to do is harmless.
+    """
 
     def __init__(self, writers: Writers, owned: Owned) -> None:
         self.writers = writers
@@ -102,13 +109,15 @@ class Session:
         after = Position(before.identity, before.length + count, crc32c(events, before.digest))
         with writers.lock:
             self._check_writable()
-            self.queued.append(batch)
-            self._position, self._updated_us, self._must_exist = after, batch.time, True
-            self._queued_bytes += len(events)
-            writers.buffer.pending_bytes += len(events)
             if not self._timed:
-                self._timed = True
                 writers.committers.later(self._background_sync)
+                self._timed = True
+            size = len(events)
+            # No call but the last, so the batch is taken whole or not at all.
+            self._position, self._updated_us, self._must_exist = after, batch.time, True
+            self._queued_bytes += size
+            writers.buffer.pending_bytes += size
+            self.queued.append(batch)
         return True
 
     def flush(self) -> Future[None]:
@@ -118,16 +127,16 @@ class Session:
             if self._ended:
                 waiter.set_exception(_errors.store_closed(self.owned.info.id))
             else:
+                self.schedule()
                 self._must_exist = True
                 self._flushers.append(waiter)
-                self.schedule()
         return waiter
 
     def begin_close(self, waiter: Future[None] | None = None) -> None:
         with self.writers.lock:
             if not self.closing:
-                self.closing, self._closer = True, waiter
                 self.schedule()
+                self.closing, self._closer = True, waiter
             elif waiter is not None and self._ended:
                 waiter.set_result(None)
             elif waiter is not None:
@@ -159,6 +168,8 @@ class Session:
 
     def _round(self) -> None:
         with self.writers.lock:
+            if self._running:
+                return
             self._running, self._wanted = True, False
             batches, closing, must_exist = list(self.queued), self.closing, self._must_exist
             flushers, self._flushers = self._flushers, []
