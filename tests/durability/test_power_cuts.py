@@ -83,14 +83,16 @@ def test_every_promise_outlives_two_power_cuts(
         record_property("journals", len(list(root.glob("journals/*"))))
         record_property("rolled segments", len(list(root.glob("sessions/*/*-*.seg"))))
 
-    live(way, chance.randint(1, workload.promises))
-    if chance.random() < 0.3:  # Another process takes over, with the page cache still there.
-        live(chance.choice(list(FILE_BACKENDS)), chance.randint(1, 2 * workload.sessions))
+    if chance.random() < 0.3:  # The writer takes over from one whose page cache is still there.
+        live(chance.choice(list(FILE_BACKENDS)), chance.randint(1, workload.promises // 4))
+    live(way, chance.randint(workload.promises // 8, workload.promises))
     cut()
     image.make_writable()
     # The second cut comes while sessions are being recovered, or after.
-    soon = chance.choice([workload.sessions, workload.promises // 4])
+    soon = chance.choice([workload.sessions, workload.promises // 2])
     live(chance.choice([way, *FILE_BACKENDS]), chance.randint(1, soon))
+    if chance.random() < 0.2:  # And so it may during a takeover.
+        live(chance.choice(list(FILE_BACKENDS)), 1)
     cut()
     record_property("promises", ledger.promises)
 
