@@ -90,6 +90,10 @@ class Writer(Protocol):
     def discarded_bytes(self) -> int:
         """The size of the torn tail that was cut when it was claimed."""
 
+    @property
+    def length(self) -> int:
+        """How many events the log has, with the queued ones. An interrupt cannot make it wrong."""
+
     def append(self, events: bytes, count: int, force: bool) -> bool:
         """Queue a batch, readable at once; `False` if the buffer is full and `force` is not set.
 
@@ -98,7 +102,7 @@ class Writer(Protocol):
         """
 
     def room(self) -> Future[None]:
-        """Resolves when the buffer is not full, or fails with the error that keeps it full."""
+        """Resolves when the buffer is not full, or fails with this session's write error."""
 
     def flush(self) -> Future[None]:
         """Resolves when the session and every batch queued so far are durable."""

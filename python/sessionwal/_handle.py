@@ -28,6 +28,10 @@ def _closed(session_id: str) -> _errors.SessionHandleClosedError:
 class SessionHandle:
     """An open session, from `SessionPersistence.create`, `open` or `fork`."""
 
+    # Defaults for `__del__`, should `__init__` be interrupted.
+    _writer: Writer | None = None
+    _refusal: Callable[[str], Exception] | None = None
+
     def __init__(
         self,
         store: object,
@@ -42,7 +46,6 @@ class SessionHandle:
         self._reader = Reader(engine, vocabulary, info)
         self._writer = writer
         self._appender = None if writer is None else Appender(writer, engine.codec)
-        self._refusal: Callable[[str], Exception] | None = None
         self._closing = threading.Lock()  # Orders a close and another thread's store-wide flush.
 
     @property
@@ -153,7 +156,15 @@ class SessionHandle:
             self._check_open()
         with self._closing:
             self._revoke(_closed)
-            return None if self._writer is None else self._writer.close()
+            if self._writer is None:
+                return None
+            try:
+                return self._writer.close()
+            except OSError as error:  # No descriptor is left to wait with.
+                self._writer.release()
+                failed = asyncio.get_running_loop().create_future()
+                failed.set_exception(error)
+                return failed
 
     def _barrier(self) -> asyncio.Future[None] | None:
         """This handle's part in the store's `flush`. One that is closing is only waited for."""

@@ -3,7 +3,9 @@
 import asyncio
 import atexit
 import contextlib
+import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -27,7 +29,9 @@ class Lifetime:
         """The engine, if the store may still be used."""
         if self._refusal is not None:
             raise self._refusal(session_id)
-        _running.add(self)
+        if self not in _running:
+            _running.add(self)
+            _watch_multiprocessing_exit()
         return self.engine
 
     def stats(self) -> StoreStats:
@@ -115,7 +119,31 @@ def _drain_at_exit() -> None:
         lifetime._drain()
 
 
+@functools.cache
+def _watch_multiprocessing_exit() -> None:
+    """A `multiprocessing` child may end by `os._exit`, which runs no exit handler."""
+    if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
+        sys.modules["multiprocessing.util"].Finalize(None, _drain_after_threads, exitpriority=-100)
+
+
+def _drain_after_threads() -> None:
+    """The child has not yet waited for its other threads, which may still use a store."""
+    others = {thread for thread in threading.enumerate() if not thread.daemon}
+    others.discard(threading.current_thread())
+
+    def drain() -> None:
+        for thread in others:
+            thread.join()
+        _drain_at_exit()
+
+    if others:
+        _start(drain)
+    else:
+        drain()
+
+
 def _abandon_in_child() -> None:
+    _watch_multiprocessing_exit.cache_clear()
     while _running:
         _inherited.append(lifetime := _running.pop())
         lifetime._abandon()

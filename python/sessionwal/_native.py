@@ -60,7 +60,7 @@ class NativeEngine(_core.Engine):
                 if io == "uring":
                     raise OSError(
                         error.errno,
-                        f"io_uring is missing or blocked here, as in Docker ({error.strerror}); "
+                        f"io_uring is missing or blocked here, as it is in Docker: {error.strerror}; "
                         'use io="auto"',
                     ) from None
                 io = "pwrite"

@@ -37,5 +37,5 @@ class Reader:
                     if index or fetch is not None:
                         await asyncio.sleep(0)
         finally:
-            if fetch is not None:
+            if fetch is not None and not fetch.get_loop().is_closed():
                 fetch.cancel()

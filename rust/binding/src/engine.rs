@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyString;
@@ -23,8 +24,10 @@ type Convert<T> = fn(Python<'_>, Caller, T) -> PyResult<Object>;
 
 /// Raises `OSError` where io_uring is missing or blocked.
 #[pyfunction]
-pub fn probe_uring() -> std::io::Result<()> {
-    IoMode::Uring.probe()
+pub fn probe_uring() -> PyResult<()> {
+    IoMode::Uring
+        .probe()
+        .map_err(|error| PyOSError::new_err((error.raw_os_error(), error.to_string())))
 }
 
 /// Starts operations on behalf of one session, or of none.

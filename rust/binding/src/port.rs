@@ -39,12 +39,13 @@ impl<T> Drop for Local<T> {
     }
 }
 
-type Convert = Box<dyn FnOnce(Python<'_>) -> PyResult<Object> + Send>;
+/// Gives the result, or the core's error.
+type Convert = Box<dyn FnOnce(Python<'_>) -> Result<PyResult<Object>, Error> + Send>;
 
 struct Completion {
     future: Object,
     session_id: Option<Py<PyString>>,
-    result: Result<Convert, Error>,
+    result: Convert,
 }
 
 struct Shared {
@@ -118,9 +119,8 @@ impl Completion {
         if future.call_method0(intern!(py, "done"))?.is_truthy()? {
             return Ok(());
         }
-        let result =
-            self.result.map_err(|error| objects::exception(py, error, self.session_id.as_ref()));
-        match result.and_then(|convert| convert(py)) {
+        let raise = |error| Err(objects::exception(py, error, self.session_id.as_ref()));
+        match (self.result)(py).unwrap_or_else(raise) {
             Ok(value) => future.call_method1(intern!(py, "set_result"), (value,)),
             Err(error) => {
                 future.call_method1(intern!(py, "set_exception"), (error.into_value(py),))
@@ -149,14 +149,13 @@ impl Ticket {
         mut self,
         convert: impl FnOnce(Python<'_>, T) -> PyResult<Object> + Send + 'static,
     ) -> Done<T> {
+        // It goes back even after an error, so that its Python objects are dropped on the loop.
         Box::new(move |result| {
-            self.answer(
-                result.map(|value| Box::new(move |py: Python<'_>| convert(py, value)) as Convert),
-            )
+            self.answer(Box::new(move |py| result.map(|value| convert(py, value))))
         })
     }
 
-    fn answer(&mut self, result: Result<Convert, Error>) {
+    fn answer(&mut self, result: Convert) {
         if let Some((future, session_id)) = self.waiter.take() {
             self.shared.push(Completion { future, session_id, result });
         }
@@ -166,7 +165,10 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         let panicked = || Error::OwnershipLost("sessionwal met an internal error".into());
-        self.answer(Err(if std::thread::panicking() { panicked() } else { Error::Closed }));
+        if self.waiter.is_some() {
+            let error = if std::thread::panicking() { panicked() } else { Error::Closed };
+            self.answer(Box::new(|_| Err(error)));
+        }
     }
 }
 

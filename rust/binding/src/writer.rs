@@ -47,6 +47,11 @@ impl Writer {
 
 #[pymethods]
 impl Writer {
+    #[getter]
+    fn length(&self, py: Python<'_>) -> PyResult<u64> {
+        Ok(self.writer(py)?.count())
+    }
+
     fn append(&self, py: Python<'_>, events: &[u8], count: u64, force: bool) -> PyResult<bool> {
         let appended = self.writer(py)?.append(events, count, force);
         appended.map_err(|error| objects::exception(py, error, Some(&self.session_id)))

@@ -15,6 +15,8 @@ pub struct Config {
     pub slice_bytes: usize,
     /// A segment rolls once it is this long.
     pub segment_bytes: u64,
+    /// A larger batch is not written twice to save one sync. It must fit one write to its segment.
+    pub journaled_bytes_max: usize,
     /// A journal is checkpointed once it is this long, or `journal_age` old.
     pub journal_bytes: u64,
     pub journal_age: Duration,
@@ -40,6 +42,7 @@ impl Default for Config {
             compact_frame_bytes: 1 << 20,
             slice_bytes: 1 << 20,
             segment_bytes: 16 << 20,
+            journaled_bytes_max: 512 << 10,
             journal_bytes: 32 << 20,
             journal_age: Duration::from_secs(2),
             journal_zeros_bytes: 256 << 10,

@@ -34,8 +34,12 @@ impl Pool {
         Self { name, threads_max, shared: Arc::default() }
     }
 
-    /// Queues `task`, or hands it back if no thread will ever run it.
-    pub fn spawn(&self, task: impl FnOnce() + Send + 'static) -> Result<(), Task> {
+    /// Queues `task(input)`, or hands `input` back if no thread will ever run it.
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        input: T,
+        task: impl FnOnce(T) + Send + 'static,
+    ) -> Result<(), T> {
         let mut state = self.shared.state.lock();
         if !state.stopping
             && state.tasks.len() >= state.idle
@@ -47,9 +51,9 @@ impl Pool {
             state.threads.extend(thread);
         }
         if state.stopping || state.threads.is_empty() {
-            return Err(Box::new(task));
+            return Err(input);
         }
-        state.tasks.push_back(Box::new(task));
+        state.tasks.push_back(Box::new(|| task(input)));
         drop(state);
         self.shared.wake.notify_one();
         Ok(())
@@ -57,7 +61,7 @@ impl Pool {
 
     /// Runs `task` on the pool if it can, and else here.
     pub fn spawn_or_run(&self, task: impl FnOnce() + Send + 'static) {
-        if let Err(task) = self.spawn(task) {
+        if let Err(task) = self.spawn(task, |task| task()) {
             task();
         }
     }

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use crate::disk::{IoMode, OsDisk};
@@ -19,7 +20,9 @@ pub struct Runtime {
     /// `None` once its thread has started.
     committer: Arc<Lock<Option<Committer>>>,
     commit_thread: Pool,
-    workers: Pool,
+    readers: Pool,
+    writers: Pool,
+    stopped: AtomicBool,
     /// Makes a second `shutdown` wait for the first.
     shutting_down: Lock<()>,
 }
@@ -34,22 +37,23 @@ impl Runtime {
             disk,
             committer: Arc::new(Lock::new(Some(committer))),
             commit_thread: Pool::new("sessionwal-commit", 1),
-            workers: Pool::new("sessionwal-work", WORKERS_MAX),
+            readers: Pool::new("sessionwal-read", WORKERS_MAX),
+            writers: Pool::new("sessionwal-open", WORKERS_MAX),
+            stopped: AtomicBool::new(false),
             shutting_down: Lock::default(),
         }
     }
 
-    /// Runs an operation that only reads. If it cannot be run, `done` is dropped.
+    /// Runs an operation that only reads, and so never waits behind a sync.
     pub fn read<T: 'static>(
         &self,
         operation: impl FnOnce(&Store) -> Result<T> + Send + 'static,
         done: Done<T>,
     ) {
-        let store = Arc::clone(&self.store);
-        let _ = self.workers.spawn(move || done(operation(&store)));
+        self.run(&self.readers, operation, done);
     }
 
-    /// Runs an operation that needs the committer.
+    /// Runs an operation that may change the store.
     pub fn write<T: 'static>(
         &self,
         operation: impl FnOnce(&Store) -> Result<T> + Send + 'static,
@@ -57,19 +61,34 @@ impl Runtime {
     ) {
         if self.committer.lock().is_some() {
             let (slot, inbox) = (Arc::clone(&self.committer), Arc::clone(&self.store.inbox));
-            let commit = move || {
+            let commit = move |inbox: Arc<Inbox>| {
                 let committer = slot.lock().take();
                 committer.into_iter().for_each(|committer| commit(committer, &inbox));
             };
-            if self.commit_thread.spawn(commit).is_err() {
-                return done(Err(Error::os(
-                    "start a thread for",
-                    &self.store.root.layout.root,
-                    libc::EAGAIN,
-                )));
+            if self.commit_thread.spawn(inbox, commit).is_err() {
+                return done(Err(self.refusal()));
             }
         }
-        self.read(operation, done);
+        self.run(&self.writers, operation, done);
+    }
+
+    fn run<T: 'static>(
+        &self,
+        pool: &Pool,
+        operation: impl FnOnce(&Store) -> Result<T> + Send + 'static,
+        done: Done<T>,
+    ) {
+        let store = Arc::clone(&self.store);
+        if let Err(done) = pool.spawn(done, move |done| done(operation(&store))) {
+            done(Err(self.refusal()));
+        }
+    }
+
+    fn refusal(&self) -> Error {
+        match self.stopped.load(Relaxed) {
+            true => Error::Closed,
+            false => Error::os("start a thread for", &self.store.root.layout.root, libc::EAGAIN),
+        }
     }
 
     /// For what does not touch the disk.
@@ -80,7 +99,9 @@ impl Runtime {
     /// Finishes what has been started, closes every lease, and ends every thread.
     pub fn shutdown(&self) {
         let _only_one = self.shutting_down.lock();
-        self.workers.shutdown();
+        self.stopped.store(true, Relaxed);
+        self.readers.shutdown();
+        self.writers.shutdown();
         self.store.stop();
         self.commit_thread.shutdown();
         self.store.unlock();

@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use rustix::io::retry_on_intr;
 
 #[cfg(target_os = "linux")]
-use super::uring::Rings;
+use super::uring::{Rings, never_ran};
 use super::{Barrier, Disk, DiskFile, Filesystem, Meta, Mode, ofd};
 use crate::pool::Pool;
 
@@ -121,7 +121,10 @@ impl Disk for OsDisk {
                 files.iter().map(|file| file.descriptor()).collect::<Option<Vec<_>>>()
             && let Some(results) = rings.sync(&all)
         {
-            return results;
+            let plain_if_need_be = |(result, file): (_, &Arc<dyn DiskFile>)| {
+                if never_ran(&result) { sync(&**file) } else { result }
+            };
+            return results.into_iter().zip(files).map(plain_if_need_be).collect();
         }
         self.sync_on_threads(files)
     }

@@ -25,7 +25,8 @@ impl Rings {
         done.into_iter().try_for_each(|result| result.map(drop))
     }
 
-    /// `None` if no ring is to be had, in which case nothing was synced.
+    /// `None` if no ring is to be had, in which case nothing was synced. Nor was a file whose result
+    /// `never_ran`.
     pub fn sync(&self, files: &[(BorrowedFd<'_>, bool)]) -> Option<Vec<io::Result<()>>> {
         let mut ring = self.lend()?;
         let mut results = Vec::with_capacity(files.len());
@@ -45,8 +46,8 @@ impl Rings {
         Some(results)
     }
 
-    /// A write and a linked sync. `false` if the write was short, which cancels the sync, or if no
-    /// ring is to be had.
+    /// A write and a linked sync. `false` if they must be done the plain way: the write was short,
+    /// which cancels the sync, or no ring or kernel thread is to be had.
     pub fn write_and_sync(
         &self,
         file: BorrowedFd<'_>,
@@ -62,10 +63,8 @@ impl Rings {
         let done = unsafe { run(&mut ring, entries) };
         let mut done = done.inspect_err(|_| std::mem::forget(std::mem::take(bytes)))?.into_iter();
         self.take_back(ring);
-        if done.next().transpose()? != Some(len) {
-            return Ok(false);
-        }
-        Ok(done.next().transpose()?.is_some())
+        let mut next = || done.next().filter(|result| !never_ran(result)).transpose();
+        Ok(next()? == Some(len) && next()?.is_some())
     }
 
     pub fn close(&self) {
@@ -83,6 +82,11 @@ impl Rings {
             idle.push(ring);
         }
     }
+}
+
+/// The kernel cancels a sync for which it cannot start a thread.
+pub fn never_ran<T>(result: &io::Result<T>) -> bool {
+    result.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ECANCELED))
 }
 
 fn new_ring() -> io::Result<IoUring> {
@@ -106,14 +110,19 @@ unsafe fn run(ring: &mut IoUring, entries: Vec<Entry>) -> io::Result<Vec<io::Res
         // SAFETY: the caller keeps what the entry refers to valid.
         unsafe { ring.submission().push(&entry.user_data(index)) }.map_err(io::Error::other)?;
     }
-    let mut done = Vec::with_capacity(count);
+    let (mut done, mut in_one_go) = (Vec::with_capacity(count), true);
     while done.len() < count {
         match ring.submit_and_wait(count - done.len()) {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
             _ => done.extend(ring.completion().map(|entry| (entry.user_data(), entry.result()))),
         }
+        in_one_go &= ring.submission().is_empty();
     }
     done.sort_unstable();
-    let result = |code: i32| u32::try_from(code).map_err(|_| io::Error::from_raw_os_error(-code));
+    // A short submit breaks a link, so that a sync's success says nothing of the write before it.
+    let result = |code: i32| match u32::try_from(code) {
+        Ok(_) if !in_one_go => Err(io::Error::from_raw_os_error(libc::ECANCELED)),
+        success => success.map_err(|_| io::Error::from_raw_os_error(-code)),
+    };
     Ok(done.into_iter().map(|(_, code)| result(code)).collect())
 }

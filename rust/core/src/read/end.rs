@@ -79,7 +79,7 @@ fn find_once(root: &Root, folder: &Folder, purpose: Purpose) -> Result<Option<En
             return judge(opened, Vec::new()).map(Some);
         }
         if purpose == Purpose::Read
-            && root.is_alive(lease.instance)?
+            && root.is_alive(lease.instance).unwrap_or(false)
             && let Ok(end) = judge(opened, Vec::new())
             && end.torn_bytes == 0
         {
@@ -192,7 +192,7 @@ fn judge(mut opened: Opened, records: Vec<Loaded>) -> Result<End> {
         }
         before.after
     };
-    let batch = verify(segment, start, state, |_, _| Ok(()))?;
+    let batch = verify(segment, last.lease, start, state, |_, _| Ok(()))?;
     let (end, end_state) = batch.map_or((start, state), |batch| (batch.end(), batch.after));
     if end < proof.durable_bytes {
         return Err(corrupt(segment, end, end_state.count, "a flushed frame is damaged"));
@@ -243,12 +243,14 @@ impl Proof {
 /// Step 5: shows each intact frame from `offset` on to `visit`, and gives the last BATCH.
 pub fn verify(
     segment: &mut Segment,
+    lease: LeaseId,
     mut offset: u64,
     state: State,
     mut visit: impl FnMut(&[u8], u64) -> Result<()>,
 ) -> Result<Option<Header>> {
     let (mut seq, mut batch) = (state.count, None);
     while let Some(header) = segment.events_header(offset, seq)?
+        && header.lease == lease
         && let Some(frame) = segment.frame(&header)?
     {
         visit(frame, offset)?;

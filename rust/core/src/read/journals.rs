@@ -42,7 +42,7 @@ pub fn open(root: &Root, journal: Numbered, mode: Mode) -> Result<Option<(File, 
     if let Some(index) = root.dead_journals.lock().get(&journal) {
         return Ok(Some((file, Arc::clone(index))));
     }
-    let dead = !root.is_alive(journal.instance)?;
+    let dead = root.is_alive(journal.instance).is_ok_and(|alive| !alive);
     let index = Arc::new(index(&file, journal)?);
     if dead {
         root.dead_journals.lock().insert(journal, Arc::clone(&index));

@@ -5,7 +5,7 @@ use std::io::Cursor;
 use std::ops::Range;
 use std::path::Path;
 
-use zstd::zstd_safe::DCtx;
+use zstd::zstd_safe::{DCtx, get_frame_content_size};
 
 use super::window::Window;
 use crate::disk::{Files, Meta, Mode};
@@ -81,6 +81,10 @@ impl Segment {
             return Ok(false);
         };
         let (start, raw_bytes) = (out.len(), header.raw_bytes as usize);
+        let declared = get_frame_content_size(stored).ok().flatten().filter(|_| header.compressed);
+        if declared.is_some_and(|declared| declared != raw_bytes as u64) {
+            return Ok(false);
+        }
         let whole = match (out.try_reserve(raw_bytes), header.compressed) {
             (Err(_), _) => None,
             (Ok(()), true) => decompress(stored, out).map(|len| len == Some(raw_bytes)),

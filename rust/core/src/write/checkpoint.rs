@@ -100,7 +100,8 @@ impl Checkpoints {
 
 fn begin_sync(lease: &Arc<Lease>) -> Option<(Covered, File)> {
     let mut stored = lease.stored.lock();
-    let tail = stored.tail.as_ref().filter(|_| stored.journal.is_some())?;
+    // A lease is listed twice if it was synced directly between two of its records.
+    let tail = stored.tail.as_ref().filter(|_| stored.journal.is_some() && !stored.being_synced)?;
     let segment = (Covered { lease: Arc::clone(lease), len: tail.pen.offset }, tail.file.clone()?);
     stored.being_synced = true;
     Some(segment)

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::checkpoint::{Job, Task};
@@ -18,7 +19,7 @@ pub struct Committer {
     dirty: Vec<Arc<Lease>>,
     dirty_due: Option<Duration>,
     collect_due: Option<Duration>,
-    room_waiters: Vec<Done<()>>,
+    room_waiters: Vec<(Arc<Lease>, Done<()>)>,
     job_running: bool,
     stopping: bool,
 }
@@ -73,17 +74,26 @@ impl Committer {
 
     /// Lists failed writes for a retry, and answers those who wait for room.
     fn after_round(&mut self) {
-        let mut failure = None;
-        for (lease, error) in self.rounds.unwritten.drain(..) {
+        let Rounds { root, inbox, unwritten, .. } = &mut self.rounds;
+        for (lease, _) in unwritten.iter() {
             if !std::mem::replace(&mut lease.queue.lock().in_dirty_list, true) {
-                self.dirty.push(Arc::clone(&lease));
+                self.dirty.push(Arc::clone(lease));
             }
-            failure = Some(error);
         }
-        let has_room = self.rounds.inbox.pending_bytes() < self.rounds.root.config.buffer_bytes_max;
-        if let Some(result) = if has_room { Some(Ok(())) } else { failure.map(Err) } {
-            self.room_waiters.drain(..).for_each(|done| done(result.clone()));
+        let full = inbox.pending_bytes() >= root.config.buffer_bytes_max;
+        inbox.stuck.store(full && (!unwritten.is_empty() || inbox.stuck.load(Relaxed)), Relaxed);
+        for (lease, done) in std::mem::take(&mut self.room_waiters) {
+            if !full || inbox.has_room_for(&lease.queue.lock(), &root.config) {
+                done(Ok(()));
+            } else if let Some((_, error)) =
+                unwritten.iter().find(|(failed, _)| Arc::ptr_eq(failed, &lease))
+            {
+                done(Err(error.clone()));
+            } else {
+                self.room_waiters.push((lease, done));
+            }
         }
+        unwritten.clear();
     }
 
     fn next_job(&mut self, now: Duration) -> Option<Job> {

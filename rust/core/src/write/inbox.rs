@@ -1,15 +1,15 @@
 //! What callers and background jobs hand to the committer, and the leases that it serves.
 
 use std::collections::btree_map::{BTreeMap, Entry};
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, PoisonError};
 use std::time::Duration;
 
 use super::checkpoint::Report;
-use super::lease::{Done, Lease};
-use crate::Lock;
+use super::lease::{Done, Lease, Queue};
 use crate::error::Error;
 use crate::format::names::Key;
+use crate::{Config, Lock};
 
 #[derive(Default)]
 pub struct Inbox {
@@ -21,6 +21,8 @@ pub struct Inbox {
     /// The ids and errors of closes that failed with nobody waiting.
     pub unheard: Lock<Vec<(Vec<u8>, Error)>>,
     pub pending_bytes: AtomicUsize,
+    /// Whether the buffer is full of events that cannot be written.
+    pub stuck: AtomicBool,
     pub flushes: AtomicU64,
 }
 
@@ -40,7 +42,7 @@ pub struct Mail {
     pub dirty: Vec<Arc<Lease>>,
     /// The buffer is filling up, so they cannot.
     pub hurry: bool,
-    pub room_waiters: Vec<Done<()>>,
+    pub room_waiters: Vec<(Arc<Lease>, Done<()>)>,
     pub report: Option<Report>,
     pub collect: bool,
     pub stop: bool,
@@ -82,6 +84,12 @@ impl Inbox {
 
     pub fn pending_bytes(&self) -> usize {
         self.pending_bytes.load(Relaxed)
+    }
+
+    /// One session's failure does not stop the others: each may still queue a batch at a time.
+    pub fn has_room_for(&self, queue: &Queue, config: &Config) -> bool {
+        self.pending_bytes() < config.buffer_bytes_max
+            || queue.chunks.is_empty() && self.stuck.load(Relaxed)
     }
 
     pub fn leases(&self) -> Vec<Arc<Lease>> {

@@ -27,8 +27,10 @@ impl Store {
         let mut framer = Framer::for_appends(root.config.frame_bytes);
         self.copy(parent_id, seen, head.inherited, &mut draft, &mut framer)?;
         claim.instance.check(root)?;
-        let tail =
+        let mut tail =
             draft::publish(root, vec![(Ok(draft), &claim.folder)]).pop().ok_or(Error::Closed)??;
+        tail.write_trailer(&root.files, Kind::Mark);
+        tail.file = None;
         let state = tail.pen.state;
         let stored = Stored { tail: Some(tail), may_journal: true, ..Stored::default() };
         Ok(self.lease(lease, Arc::new(head), state, claim, stored))
@@ -104,7 +106,15 @@ impl Store {
             return Ok(false);
         }
         let trash = claim.instance.trash_entry(root);
-        let existed = if_present(root.files.rename(&claim.folder.path, &trash))?.is_some();
+        let existed = match root.files.rename(&claim.folder.path, &trash) {
+            // An overlay filesystem cannot rename a folder of a lower layer. Without its first
+            // segment it is never taken for a shorter log.
+            Err(Error::Io { errno: libc::EXDEV, .. }) => {
+                root.files.remove(&claim.folder.segment(Place { marker: 0, first_seq: 0 }))?;
+                root.files.remove(&claim.folder.path).map(|()| true)?
+            }
+            renamed => if_present(renamed)?.is_some(),
+        };
         if !existed && root.exists(&claim.folder)? {
             return Err(Error::os("find", &root.layout.trash, libc::ENOENT));
         }

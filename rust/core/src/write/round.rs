@@ -18,8 +18,6 @@ use crate::format::frame::Kind;
 use crate::format::framer::Framer;
 use crate::read::root::Root;
 
-/// A larger batch would be written twice to save one sync.
-const JOURNALED_BYTES_MAX: usize = WRITE_BYTES / 2;
 /// With this many journals waiting for their checkpoints, sessions sync directly.
 const CHECKPOINTS_MAX: usize = 2;
 
@@ -86,7 +84,7 @@ impl Rounds {
         let suits = stored.may_journal
             && turn.failure.is_none()
             && !turn.closing
-            && turn.bytes <= JOURNALED_BYTES_MAX
+            && turn.bytes <= self.root.config.journaled_bytes_max
             && stored
                 .tail
                 .as_ref()
@@ -241,7 +239,11 @@ impl Rounds {
         stored.closed_on_disk = false;
         let written =
             tail.write(&self.root.files, &mut self.framer, &turn.chunks, &mut self.frames);
-        self.frames.shrink_to(2 * WRITE_BYTES);
+        if self.frames.capacity() > 4 * WRITE_BYTES
+            && turn.bytes > self.root.config.journaled_bytes_max
+        {
+            self.frames = Vec::new();
+        }
         written.map_err(|error| turn.fail(Failure::Write(error))).is_ok()
     }
 

@@ -71,7 +71,7 @@ impl Turn {
         let lease = &self.lease;
         let lost = self.is_lost();
         if self.closing {
-            end_lease(root, stored, lost);
+            end_lease(root, lease, stored, lost);
             inbox.dismiss(lease);
             stored.claim = None;
         }
@@ -110,9 +110,9 @@ fn catch_up(inbox: &Inbox, queue: &mut Queue, stored: &Stored) {
     }
 }
 
-fn end_lease(root: &Root, stored: &mut Stored, lost: bool) {
+fn end_lease(root: &Root, lease: &Lease, stored: &mut Stored, lost: bool) {
     let Some(tail) = &mut stored.tail else { return };
-    if !lost && !stored.closed_on_disk && tail.is_synced() {
+    if !lost && !stored.closed_on_disk && tail.is_synced() && lease.instance.check(root).is_ok() {
         tail.write_trailer(&root.files, Kind::Close);
     }
     tail.file = None;

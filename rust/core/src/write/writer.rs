@@ -32,7 +32,7 @@ impl Writer {
         if count == 0 {
             return Ok(true);
         }
-        if !force && self.inbox.pending_bytes() >= config.buffer_bytes_max {
+        if !force && !self.inbox.has_room_for(&queue, config) {
             return Ok(false);
         }
         let state =
@@ -57,12 +57,19 @@ impl Writer {
         Ok(true)
     }
 
+    /// How many events the log has, with those that are queued.
+    pub fn count(&self) -> u64 {
+        self.lease.queue.lock().state.count
+    }
+
     /// Completes when the buffer is not full, or with the error that keeps it full.
     pub fn room(&self, done: Done<()>) {
         // A lease that is open keeps the committer running, until the lock is let go.
         let queue = self.lease.queue.lock();
         match check_open(&queue) {
-            Ok(()) => self.inbox.post(|mail| mail.room_waiters.push(done)),
+            Ok(()) => {
+                self.inbox.post(|mail| mail.room_waiters.push((Arc::clone(&self.lease), done)))
+            }
             refused => done(refused),
         }
     }

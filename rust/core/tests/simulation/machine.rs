@@ -182,6 +182,8 @@ impl Disk for SimDisk {
     }
 
     fn sync(&self, files: &[Arc<dyn DiskFile>], barrier: Barrier) -> Vec<io::Result<()>> {
+        let distinct: BTreeSet<_> = files.iter().map(|file| Arc::as_ptr(file).addr()).collect();
+        assert_eq!(distinct.len(), files.len(), "two syncs at once would share one error");
         let sync = |file: &dyn Any| self.sync_one(file.downcast_ref().unwrap(), barrier);
         files.iter().map(|file| sync(&**file)).collect()
     }

@@ -104,6 +104,7 @@ pub fn small_config(rng: &mut Rng) -> Config {
         compact_frame_bytes: 1500,
         slice_bytes: rng.usize(100..4000),
         segment_bytes: [300, 1500, 50_000][rng.usize(..3)],
+        journaled_bytes_max: [300, 100_000][rng.usize(..2)],
         journal_bytes: rng.u64(500..20_000),
         journal_age: Duration::from_millis([100, 2000][rng.usize(..2)]),
         journal_zeros_bytes: rng.usize(..4000),
