@@ -70,6 +70,19 @@ class Image:
         _run("mount", "-o", "remount,rw", self.path)
 
     @contextlib.contextmanager
+    def as_lower_layer(self):
+        """Gives an overlay on this file system, as a container has on its image."""
+        upper, work, merged = (self._backing / name for name in ("upper", "work", "merged"))
+        for folder in upper, work, merged:
+            folder.mkdir()
+        layers = f"lowerdir={self.path},upperdir={upper},workdir={work}"
+        _run("mount", "-t", "overlay", "-o", layers, "overlay", merged)
+        try:
+            yield merged
+        finally:
+            _run("umount", "--lazy", merged)
+
+    @contextlib.contextmanager
     def full(self):
         """Leaves no free block."""
         filler = self.path / "filler"

@@ -4,11 +4,12 @@ import asyncio
 import errno
 import itertools
 import os
+import resource
 import shutil
 
 import pytest
 
-from sessionwal import Binary, SessionOwnershipLostError, new_header
+from sessionwal import Binary, SessionOwnershipLostError, SessionPersistence, new_header
 from tests.durability.helpers import MIB, events, failure_of, put, read, stored, until, writer
 from tests.durability.processes import isolated
 
@@ -125,6 +126,29 @@ async def test_a_journal_outlives_a_failed_sync_of_its_segment(root, native_opti
     # The sync failed, so the last frame is not on the disk.
     os.truncate(failing.hits[0].path, os.path.getsize(failing.hits[0].path) - 50)
     assert await stored(root, "s0") == events(0, flushed)
+
+
+@isolated
+async def test_a_checkpoint_cannot_hide_an_error_behind_a_second_sync(root, native_options, tap):
+    async with tap.store(root, native_options) as store:
+        log, *_ = await journaled_writers(store, root)
+        await put(log, "x" * MIB)  # Too large for the journal, which the next flush enters anew.
+        await put(log)
+        with tap.fail("sync", "*/s0-*.seg", errno.EIO, after=1) as failing:
+            await until(lambda: failing.hits or not any(root.glob("journals/*")))
+        assert bool(await failure_of(log.close())) == bool(failing.hits)
+
+
+@isolated
+async def test_one_session_that_cannot_be_written_does_not_starve_the_others(root, options):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+    async with SessionPersistence(root, **options) as store:
+        stuck, other = await writer(store, "stuck"), await writer(store)
+        await stuck.append(events(1, 2, Binary(os.urandom(33 * MIB))))
+        for _ in range(2):
+            await put(other)
+        assert (await failure_of(stuck.close())).errno == errno.EFBIG
+    assert await stored(root) == events(0, 3)
 
 
 @isolated

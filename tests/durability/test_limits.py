@@ -31,6 +31,8 @@ from tests.durability.helpers import (
 from tests.durability.processes import isolated
 from tests.support import frames
 
+NOBODY = 65534
+
 
 def memory(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
@@ -128,6 +130,26 @@ async def test_running_out_of_threads_is_a_clean_error(root, options, filters):
         for call in store.list, lambda: writer(store):
             with pytest.raises((OSError, RuntimeError), match="thread"):
                 await call()
+
+
+@isolated
+async def test_an_open_handle_flushes_though_no_more_threads_can_start(root_in_memory, options):
+    """The limit also binds io_uring's workers in the kernel, but it does not bind root."""
+    root = root_in_memory
+    async with SessionPersistence(root, **options) as store:
+        await (await writer(store)).close()
+    if os.geteuid() == 0:
+        for path in root.parent, *root.parent.rglob("*"):
+            os.chown(path, NOBODY, NOBODY)
+        os.setuid(NOBODY)
+    async with SessionPersistence(root, **options) as store:
+        log = await store.open("s", "write")
+        limits = resource.getrlimit(resource.RLIMIT_NPROC)
+        resource.setrlimit(resource.RLIMIT_NPROC, (1, limits[1]))
+        for _ in range(2):
+            await put(log)
+        resource.setrlimit(resource.RLIMIT_NPROC, limits)
+        assert await read(store) == events(0, 3)
 
 
 @isolated

@@ -111,6 +111,23 @@ async def test_a_writer_that_lost_its_lock_leaves_its_successor_alone(root, opti
     assert await stored(root) == events(0, 1) + events(1, 3, "new") + events(3, 4)
 
 
+@pytest.mark.parametrize("how", ["forked", "reopened"])
+@isolated
+async def test_closing_an_untouched_handle_that_lost_its_lock_writes_nothing(root, options, how):
+    async with SessionPersistence(root, **options) as store:
+        await (await writer(store, "parent")).close()
+        old = await store.fork("parent", new_header("s"))
+        if how == "reopened":
+            await old.close()
+            old = await store.open("s", "write")
+        (root / "locks").unlink()
+        async with SessionPersistence(root, **options) as rival:
+            await put(new := await rival.open("s", "write"))
+            await put(new)
+        await failure_of(old.close())
+    assert await stored(root) == events(0, 3)
+
+
 @isolated
 async def test_a_store_that_was_removed_can_be_written_again(root, options):
     async with SessionPersistence(root, **options) as store:

@@ -1,4 +1,4 @@
-"""A file system that is full, and a device that fails its writes."""
+"""A file system that is full or is an overlay, and a device that fails its writes."""
 
 import asyncio
 import errno
@@ -140,3 +140,18 @@ async def test_reopening_saves_what_a_failing_device_dropped(image, root, option
     image.cut_power()
     assert promised == events(0, 1) + batch + events(3, 4)
     assert await stored(root) == promised
+
+
+@isolated
+async def test_a_store_in_a_lower_layer_can_be_written_and_deleted(image, root, options):
+    async with SessionPersistence(root, **options) as store:
+        for name in "s", "doomed":
+            await (await writer(store, name)).close()
+    with image.as_lower_layer() as merged:
+        async with SessionPersistence(merged / root.name, **options) as store:
+            for _ in range(2):
+                async with await store.open("s", "write") as log:
+                    await put(log)
+            assert await store.delete("doomed")
+            assert [each.header["id"] for each in await store.list()] == ["s"]
+        assert await stored(merged / root.name) == events(0, 3)

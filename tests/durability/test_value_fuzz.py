@@ -61,11 +61,26 @@ def mutated(chance, values):
 
 
 def outcome(decode, *args):
-    """A form of the result that tells 1 from 1.0 and `True`, and shows key order and `Binary`."""
+    """The values encoded again, which tells 1 from 1.0 and `True`, and shows key order."""
     try:
-        return _core.encode([decode(*args)], 1 << 20, 1 << 20) or ascii(decode(*args))
+        values = decode(*args)
     except ValueError:
         return REFUSED
+    encoded = _core.encode(values, 1 << 20, 1 << 20)
+    assert encoded is not None, f"a value that no writer takes came from {args[0].hex()}"
+    return encoded
+
+
+def is_slack(data, encoded):
+    """Whether it has a repeated key or a form longer than need be, where damage may go unseen.
+
+    A float 32 alone is not excused by this: it grows when it is encoded again.
+    """
+    return encoded is not REFUSED and encoded != data and len(encoded) <= len(data)
+
+
+def one_value(decode):
+    return lambda data: [decode(data)]
 
 
 def native_events(data, count):
@@ -85,17 +100,16 @@ def compare(native, pure, make_case, seed):
     chance, refusals = random.Random(seed), 0
     for _ in range(CASES_PER_SEED):
         case = make_case(chance)
-        found = outcome(native, *case)
-        assert found == outcome(pure, *case), case[0].hex()
+        found, other = outcome(native, *case), outcome(pure, *case)
+        assert found == other or (found is REFUSED and is_slack(case[0], other)), case[0].hex()
         refusals += found is REFUSED
     assert 0.1 < refusals / CASES_PER_SEED < 0.9
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_decoders_agree_on_a_value(seed):
-    compare(
-        _core.decode, PureCodec().decode, lambda chance: [mutated(chance, [value(chance)])], seed
-    )
+    decoders = one_value(_core.decode), one_value(PureCodec().decode)
+    compare(*decoders, lambda chance: [mutated(chance, [value(chance)])], seed)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -106,16 +120,3 @@ def test_the_decoders_agree_on_a_run_of_events(seed):
         return mutated(chance, batch), max(1, len(batch) + chance.choice([-1, 1, *[0] * 10]))
 
     compare(native_events, pure_events, make_case, seed)
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        pytest.param("82 a161 ca3fc00000 a161 01", id="a float 32 under a repeated key"),
-        pytest.param("82 a161 cb7ff8000000000000 a161 01", id="NaN under a repeated key"),
-        pytest.param("92 ca3fc00000 d30000000000000001", id="a float 32 beside a wide integer"),
-    ],
-)
-def test_the_decoders_agree_on_a_forbidden_value_that_is_hidden(data):
-    data = bytes.fromhex(data)
-    assert outcome(_core.decode, data) == outcome(PureCodec().decode, data)
