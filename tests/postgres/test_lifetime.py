@@ -1,10 +1,13 @@
 """Threads, connections and claims end when they should."""
 
 import asyncio
+import contextlib
+import itertools
 import os
 import subprocess
 import sys
 import threading
+import time
 
 from sessionwal import SessionPersistence, new_header
 from sessionwal._engine import NewSession
@@ -68,6 +71,43 @@ async def test_threads_and_connections_are_few_and_end_with_the_store(postgres_u
     assert set(threading.enumerate()) <= threads
     assert set(os.listdir("/dev/fd")) <= descriptors
     await until(lambda: connections() == 0)
+
+
+async def test_a_blocked_loop_costs_no_lease(connect):
+    log = await connect(lease=1.5).create(new_header("s"))
+    time.sleep(2)
+    await log.append(events(0))
+    await log.flush()
+    assert await read(connect(), "s") == events(0)
+
+
+async def test_an_interrupt_at_any_call_leaves_a_writer_whole(store):
+    """Signal handlers run when a Python function starts and when a C function returns."""
+    engine = store._lifetime.use()
+    await make(store, "s", 0)
+    writer = await engine.claim("s", None)
+
+    def interrupt(frame, event, _):
+        nonlocal calls_left
+        if event in ("call", "c_return") and "_postgres" in frame.f_code.co_filename:
+            calls_left -= 1
+            if calls_left < 0:
+                raise KeyboardInterrupt
+
+    for calls in itertools.count():
+        calls_left = calls
+        data = engine.codec.encode(events(writer.length), 1000, 1000)
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            writer.append(data, 1, False)
+            writer.flush()
+        sys.setprofile(None)
+        await writer.flush()
+        assert store.stats()["pending_bytes"] == 0
+        assert await read(store, "s") == events(0, writer.length)
+        if calls_left >= 0:
+            break
+    assert 1 < writer.length < calls
 
 
 async def test_a_writer_that_reaches_no_waiter_is_released(store, connect):

@@ -65,6 +65,12 @@ async def test_the_contract(case, pooled_url):
     await case(partial(SessionPersistence, pooled_url))
 
 
+async def test_the_poolers_refusal_of_options_is_passed_on(pooled_url):
+    async with SessionPersistence(pooled_url + "?options=-cgeqo%3Doff") as store:
+        with pytest.raises(ConnectionError, match="unsupported startup parameter"):
+            await store.list()
+
+
 async def test_many_stores_share_two_server_connections(pooled_url):
     async def work():
         async with SessionPersistence(pooled_url) as store:

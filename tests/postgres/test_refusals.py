@@ -60,11 +60,17 @@ async def test_a_failed_close_releases_and_leaves_no_part_of_a_batch(
     assert store.stats()["pending_bytes"] == 0
 
 
-async def test_an_append_that_waits_for_room_gets_the_error(store, sql, full_disk):
+async def test_a_failing_session_that_fills_the_buffer_stops_only_its_own_appends(
+    store, sql, full_disk
+):
     log = await store.create(new_header("s"))
     await log.append(events(0, 33, "secret".ljust(MIB)))
     with pytest.raises(OSError, match="no space"):
         await log.append(events(33))
+    async with await store.open("first", "write") as other:
+        for seq in range(1, 4):
+            await other.append(events(seq))
+    assert await read(store, "first") == events(0, 4)
     sql(FREE_SPACE)
     await log.append(events(33))
     await log.close()

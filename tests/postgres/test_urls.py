@@ -7,6 +7,9 @@ import pytest
 
 from sessionwal import SessionPersistence, new_header
 from tests.postgres.helpers import make
+from tests.support.machine import REPOSITORY
+
+EXAMPLE_URL = "postgresql://agent@localhost/agents"
 
 
 def everything_in(error):
@@ -71,7 +74,8 @@ async def test_a_failure_to_connect_names_the_server_and_not_the_password(
         assert secret not in repr((store, store.stats(), settings)) + caplog.text
 
 
-async def test_urls_as_people_write_them(postgres_server, postgres_url, sql):
+async def test_urls_as_people_write_them(postgres_server, postgres_url, sql, proxy):
+    proxy.refusing = True
     [(role,)] = sql("SELECT current_schema()")
     sql(f"CREATE ROLE {role} LOGIN SUPERUSER PASSWORD 'a@/?b:#'")
     account = f"{postgres_server.user}:{postgres_server.password}"
@@ -80,6 +84,7 @@ async def test_urls_as_people_write_them(postgres_server, postgres_url, sql):
         postgres_url.replace("postgresql://", "PostgreSQL://"),
         postgres_url + "\r\n",
         postgres_url + "&",
+        postgres_url.replace("@", f"@127.0.0.1:{proxy.port},"),
         postgres_url.replace(account, f"{role}:a%40%2F?b:#"),
         postgres_url.replace("?", "?sessionwal_lease=5&"),
     ]
@@ -87,6 +92,15 @@ async def test_urls_as_people_write_them(postgres_server, postgres_url, sql):
         async with SessionPersistence(url) as store:
             await make(store, f"s{number}")
             assert len(await store.list()) == number
+
+
+def test_the_example_in_the_docs_runs_on_a_real_url(postgres_url, capsys):
+    page = (REPOSITORY / "docs/postgresql.md").read_text()
+    example = page.split("```py\n")[1].split("```")[0]
+    assert EXAMPLE_URL in example
+    for _ in range(2):
+        exec(example.replace(EXAMPLE_URL, postgres_url), {})
+    assert capsys.readouterr().out == "1 events\n2 events\n"
 
 
 def test_without_psycopg_the_error_names_the_extra():

@@ -123,14 +123,9 @@ class Claim:
         stored = Position(self.identity, self.stored_length, self.stored_digest)
         return Unstored(self.info(), stored, list(self.batches))
 
-    def add(self, rows: list[Row], size_bytes: int) -> None:
-        last = rows[-1]
-        self.length, self.digest = last.seq + last.events, last.digest
-        self.updated_us = max(self.updated_us, now_us())
+    def next_batch(self, rows: list[Row], size_bytes: int) -> Batch:
         parts = list(in_parts(rows)) if size_bytes > SHARE_BYTES else ()
-        self.batches.append(Batch(rows, size_bytes, self.updated_us, parts))
-        self.pending_bytes += size_bytes
-        self.touched = True
+        return Batch(rows, size_bytes, max(self.updated_us, now_us()), parts)
 
     def advance(self, batch_count: int, staged_parts: int) -> int:
         """Note what a round has stored. Gives the bytes that this frees."""

@@ -9,7 +9,6 @@ from functools import partial
 from queue import Empty
 
 from .. import _errors
-from .._engine import BUFFER_BYTES_MAX
 from .claim import Claim, Request
 from .database import Database
 from .exchange import Exchange
@@ -29,29 +28,35 @@ class Committer:
         self._stopping = False
 
     def request(self, request: Request) -> None:
-        ledger = self._ledger
-        with ledger:
-            if self._stopping:
-                ledger.tell(request.waiter, _errors.store_closed(request.id))
-                return
-            if self._thread is None:
-                # Not sooner: a store that has had no use may be forked, and no lease may be shared.
-                self._exchange = Exchange(self._database, ledger)
-                thread = threading.Thread(target=self._run, name="sessionwal-commit", daemon=True)
-                thread.start()
-                self._thread = thread
-            ledger.requests[request] = None
-            ledger.schedule()
+        self._ledger.locked(self._request, request)
 
     def shutdown(self) -> None:
         """Close every claim, and end the thread."""
-        with self._ledger:
-            self._stopping = True
-            self._ledger.signals.put(None)
-        if self._thread is not None:
-            self._thread.join()
+        thread = self._ledger.locked(self._stop)
+        if thread is not None:
+            thread.join()
+
+    def _request(self, request: Request) -> None:
+        if self._stopping:
+            self._ledger.tell(request.waiter, _errors.store_closed(request.id))
+            return
+        if self._thread is None or self._thread.ident is None:  # Its start may have failed.
+            self._thread = threading.Thread(target=self._run, name="sessionwal-commit", daemon=True)
+            self._thread.start()
+        self._ledger.schedule()
+        self._ledger.requests[request] = None
+
+    def _stop(self) -> threading.Thread | None:
+        self._ledger.signals.put(None)
+        self._stopping = True
+        return self._thread if self._thread is not None and self._thread.is_alive() else None
 
     def _run(self) -> None:
+        with self._ledger:
+            if self._thread is not threading.current_thread():
+                return  # Its start was interrupted, and another has taken its place.
+        # Not sooner: a store that has had no use may be forked, and no lease may be shared.
+        self._exchange = Exchange(self._database, self._ledger)
         while self._wait_for_work():
             if self._send(None):
                 self._send_suspects()
@@ -120,23 +125,13 @@ class Committer:
         was_closing = suspect.leaving and suspect.failure is None
         ledger.write_failed(suspect, error)
         ledger.suspects[suspect] = 0 if was_closing else time.monotonic() + _RETRY_SECONDS
-        # Those still to be tried alone may be sound, and then make room.
-        failed = (claim for claim in ledger.due if ledger.suspects.get(claim))
-        if sum(claim.pending_bytes for claim in failed) >= BUFFER_BYTES_MAX:
-            ledger.fail_rooms(error)
 
     def _store_failed(self, error: Exception) -> None:
-        ledger, lease = self._ledger, self._exchange.lease
-        for request in list(ledger.requests):
-            ledger.answer(request, copy.copy(error))
-        ledger.fail_rooms(error)
-        for claim in list(ledger.claims.values()):
-            if claim.leaving or self._stopping:
-                ledger.release_failed(claim, error)
-            elif claim.flushes:
-                ledger.write_failed(claim, error)
+        if self._stopping:
+            for claim in self._ledger.claims.values():
+                self._ledger.close(claim, None)
+        self._ledger.store_failed(error)
         if self._stopping:
             self._exchange.end_lease()
-        ledger.suspects.clear()
+        lease = self._exchange.lease
         lease.renew_at = time.monotonic() + min(_RETRY_SECONDS, lease.seconds / 10)
-        ledger.due_at = math.inf

@@ -61,7 +61,7 @@ class Connection:
             if parameters is None:
                 self._pq.send_query(statement)
             else:
-                values, formats = zip(*map(_dump, parameters), strict=True)
+                values, formats = map(list, zip(*map(_dump, parameters), strict=True))
                 self._pq.send_query_params(statement, values, None, formats, _BINARY)
             result = self._result(self._settings.timeout_seconds + extra_seconds)
         except psycopg.OperationalError as error:

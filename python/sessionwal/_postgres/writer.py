@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from .._engine import BUFFER_BYTES_MAX, Info
+from .._engine import Info
 from .._threads import new_future
 from .claim import Claim, Waiter
 from .ledger import Ledger
@@ -23,20 +23,20 @@ class Writer:
     def info(self) -> Info:
         return self.claim.opened
 
+    @property
+    def length(self) -> int:
+        return self.claim.length
+
     def append(self, events: bytes, count: int, force: bool) -> bool:
         ledger, claim = self._ledger, self.claim
-        fits = force or ledger.pending_bytes < BUFFER_BYTES_MAX
+        fits = force or ledger.locked(ledger.has_room, claim)
         # Outside the lock, as a batch may be large. The facade orders one writer's appends.
         rows = split(events, count, claim.length, claim.digest) if fits else []
-        with ledger:
-            ledger.append(claim, rows, len(events))
+        ledger.locked(ledger.append, claim, rows, len(events))
         return fits
 
     def room(self) -> asyncio.Future[None]:
-        waiter = new_future()
-        with self._ledger:
-            self._ledger.room(waiter)
-        return waiter
+        return self._wait_for(self._ledger.room)
 
     def flush(self) -> asyncio.Future[None]:
         return self._wait_for(self._ledger.flush)
@@ -53,6 +53,5 @@ class Writer:
 
     def _wait_for(self, action: Callable[[Claim, Waiter], None]) -> asyncio.Future[None]:
         waiter = new_future()
-        with self._ledger:
-            action(self.claim, waiter)
+        self._ledger.locked(action, self.claim, waiter)
         return waiter
