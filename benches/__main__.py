@@ -10,7 +10,7 @@ from sessionwal import SessionPersistenceError
 
 from . import flushes, footprint, measure, reads, report, scale, stall, tuning, workloads
 from .settings import WORKLOADS, Settings
-from .stores import LABELS
+from .stores import LABELS, PEERS
 
 _SECTIONS = {
     "flush": flushes.throughput,
@@ -45,7 +45,7 @@ def main():
     if "frameworks" in sections:
         from . import frameworks
 
-        frameworks.main()
+        frameworks.main(settings.rounds(3))
 
 
 def _parse():
@@ -63,14 +63,17 @@ def _parse():
     add("--log", type=Path, help="a DeepSeek Harness log to replay, in place of a generated one")
     add("--dir", help=f"where to write (default: ${measure.DISK_VARIABLE}, or /var/tmp)")
     add("--chart", type=Path, help="draw the flush comparison in this SVG file")
-    add("--quick", action="store_true", help="a smoke run of under a minute")
+    add("--quick", action="store_true", help="a smoke run of under a minute, without frameworks")
     options = vars(parser.parse_intermixed_args())
-    sections, folder = options.pop("sections") or _USUAL, options.pop("dir")
+    usual = [name for name in _USUAL if not (options["quick"] and name == "frameworks")]
+    sections, folder = options.pop("sections") or usual, options.pop("dir")
     settings = Settings(**options)
     if folder:
         os.environ[measure.DISK_VARIABLE] = folder
     if settings.chart and not ("flush" in sections and settings.chart.parent.is_dir()):
         parser.error("--chart needs the flush section, and a path in a folder that exists")
+    if settings.chart and not settings.contestants(["native", *PEERS]):
+        parser.error("--chart draws native and the peers, and --only names none of them")
     if settings.log:
         try:
             workloads.harness(settings.log)

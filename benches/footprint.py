@@ -21,7 +21,7 @@ _SETTLE_SECONDS = 3
 
 def disk(settings):
     workload = settings.workload("harness")
-    batches = settings.size(10 * len(workload.batches)) if settings.quick else len(workload.batches)
+    batches = settings.size(len(workload.batches))
     compress = zstandard.ZstdCompressor(level=3, write_checksum=True).compress
     stream = itertools.islice(workload.stream(), batches)
     harness = sum(len(compress(lines(events))) for _, events in stream)
@@ -39,9 +39,10 @@ def disk(settings):
 
 
 def _bytes_used(name, workload, batches):
-    """The length of every file; for a sparse one, the blocks that it has."""
+    """The length of every file; for a sparse one, its blocks. RocksDB is set up for size."""
     with measure.scratch() as folder:
-        store = maker(name, "harness", 1)(folder)
+        options = {"compression": "zstd", "memtable_bytes": 64 << 20} if name == "rocksdb" else {}
+        store = maker(name, "harness", 1)(folder, **options)
         asyncio.run(driver.drive(store, folder, workload, 1, flushes=batches))
         files = [path.stat() for path in folder.rglob("*") if path.is_file()]
         return sum(min(file.st_size, file.st_blocks * 512) for file in files)

@@ -31,22 +31,34 @@ LABELS = {
     "floor": "bare write and fdatasync",
 }
 
+_USUAL = {
+    "sqlite": {"split": False, "page_bytes": 4096, "wal_bytes": 4 << 20, "clustered": False},
+    "lmdb": {"split": False, "writemap": False, "indexed": False},
+    "rocksdb": {
+        "split": False,
+        "memtable_bytes": 1 << 20,
+        "recycle": 4,
+        "compression": "none",
+        "blobs": False,
+    },
+    "jsonl": {"threads": 16},
+    "aiosqlite": {},
+}
+_EXCEPTIONS = {
+    ("sqlite", "1kb", 256): {"page_bytes": 16384, "wal_bytes": 32 << 20},
+    ("sqlite", "harness", 16): {"page_bytes": 16384},
+    ("sqlite", "harness", 256): {"page_bytes": 16384},
+    ("lmdb", "1kb", 256): {"indexed": True},
+    ("lmdb", "harness", 256): {"indexed": True},
+    ("rocksdb", "harness", 16): {"memtable_bytes": 8 << 20},
+    ("rocksdb", "1kb", 256): {"split": True, "memtable_bytes": 8 << 20, "blobs": True},
+    ("rocksdb", "harness", 256): {"split": True, "memtable_bytes": 8 << 20, "blobs": True},
+}
+
 
 def tuned(name, workload, sessions):
     """A peer's options for this work. `python -m benches tuning` tries the alternatives."""
-    return {
-        "sqlite": {"split": False, "page_bytes": 4096, "wal_bytes": 4 << 20, "clustered": False},
-        "lmdb": {"split": False, "writemap": False, "indexed": False},
-        "rocksdb": {
-            "split": False,
-            "memtable_bytes": 64 << 20,
-            "recycle": 0,
-            "compression": "none",
-            "blobs": False,
-        },
-        "jsonl": {"threads": 16},
-        "aiosqlite": {},
-    }[name]
+    return _USUAL[name] | _EXCEPTIONS.get((name, workload, sessions), {})
 
 
 def maker(name, workload, sessions):

@@ -35,7 +35,7 @@ def _sqlite_setup(page_bytes, wal_bytes, clustered):
 class Sqlite(Grouped):
     """One many-row INSERT in autocommit, since `executemany` waits for the GIL after each row."""
 
-    def __init__(self, folder, *, page_bytes=4096, wal_bytes=4 << 20, clustered=False, **grouping):
+    def __init__(self, folder, *, page_bytes, wal_bytes, clustered, **grouping):
         super().__init__(folder, **grouping)
         self._setup = _sqlite_setup(page_bytes, wal_bytes, clustered)
 
@@ -87,7 +87,7 @@ class Lmdb(Grouped):
     commit copies fewer pages.
     """
 
-    def __init__(self, folder, *, writemap=False, indexed=False, **grouping):
+    def __init__(self, folder, *, writemap, indexed, **grouping):
         super().__init__(folder, **grouping)
         self._writemap = writemap
         self._indexed = indexed
@@ -129,21 +129,15 @@ class Rocksdb(Grouped):
     A recycled WAL file is overwritten in place, so its syncs need not record a new length.
     """
 
-    def __init__(
-        self,
-        folder,
-        *,
-        memtable_bytes=64 << 20,
-        recycle=0,
-        compression="lz4",
-        blobs=False,
-        **grouping,
-    ):
+    def __init__(self, folder, *, memtable_bytes, recycle, compression, blobs, **grouping):
         super().__init__(folder, **grouping)
         self._options = options = rocksdict.Options(raw_mode=True)
         options.create_if_missing(True)
         options.set_write_buffer_size(memtable_bytes)
         options.set_max_write_buffer_number(4)
+        # Small memtables make many level-0 files, which by default throttle writes.
+        options.set_level_zero_slowdown_writes_trigger(1000)
+        options.set_level_zero_stop_writes_trigger(2000)
         options.set_recycle_log_file_num(recycle)
         options.set_compression_type(getattr(rocksdict.DBCompressionType, compression)())
         options.set_enable_blob_files(blobs)

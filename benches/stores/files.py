@@ -44,7 +44,7 @@ class Floor:
 class Jsonl(Floor):
     """The files stay open, and a write with its fdatasync is one job for a thread pool."""
 
-    def __init__(self, folder, *, threads=16):
+    def __init__(self, folder, *, threads):
         super().__init__(folder)
         self._pool = ThreadPoolExecutor(threads)
 

@@ -17,7 +17,7 @@ class Grouped:
     A subclass has `connect`, `commit(rows)`, `disconnect` and `values(session)`.
     """
 
-    def __init__(self, folder, *, split=False):
+    def __init__(self, folder, *, split):
         self.folder = folder
         self._split = split
         self._waiting = queue.SimpleQueue()
