@@ -176,6 +176,11 @@ async def test_row_8_parts_without_their_batch(root, options, log):
     assert await verdict(root, options) == Whole(events(0, 3), part.end - part.offset)
 
 
+async def test_row_8_a_frame_of_another_lease_above_the_mark(root, options, log):
+    stale, last = log.events(events(3, 4), token=9), log.events(events(4, 5))
+    assert await verdict(root, options) == Whole(events(0, 3), last.end - stale.offset)
+
+
 async def test_row_8_an_intact_frame_beyond_a_hole_proves_nothing(root, options, log):
     hole, beyond = log.events(events(3, 4)), log.events(events(4, 5))
     frames.overwrite(log.path, hole.offset, bytes(hole.end - hole.offset))

@@ -24,6 +24,7 @@ from tests.backends.helpers import (
     events,
     noisy_events,
     read_all,
+    store_batches,
     stored_events,
     wait_until,
 )
@@ -129,6 +130,45 @@ async def test_a_full_buffer_waits_for_room_or_for_the_error_that_keeps_it_full(
     await log.append(events(3, 4))
     assert store.stats()["pending_bytes"] < 100
     assert (await log.read(2)).events == large + events(3, 4)
+
+
+async def test_a_session_that_cannot_be_written_does_not_stop_the_others(store, log):
+    stuck = await store.create(new_header("stuck"))
+    pwrite = os.pwrite
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            os, "pwrite", lambda *c: (fail(errno.EFBIG) if len(c[1]) > 999 else pwrite)(*c)
+        )
+        await stuck.append(noisy_events(0, 1, BUFFER_BYTES_MAX))
+        for seq in range(2, 6):
+            await log.append(events(seq, seq + 1))
+        await log.flush()
+        await raises_errno(errno.EFBIG, stuck.append(events(1, 2)))
+    assert await read_all(store) == events(0, 6)
+
+
+async def test_delete_works_where_a_folder_cannot_be_renamed(root, store, log, monkeypatch):
+    await log.close()
+    monkeypatch.setattr(os, "rename", fail(errno.EXDEV))
+    assert await store.delete("s")
+    assert not any((root / "sessions").iterdir())
+
+
+async def test_reading_needs_no_working_locks(root, store, monkeypatch):
+    forger = frames.Forger(root)
+    frames.write_journal(root, [forger.record(forger.events(events(0, 1)))])
+    frames.cut(forger.path, forger.synced)
+    (root / "locks").touch()
+    monkeypatch.setattr(fcntl, "fcntl", fail(errno.ENOLCK))
+    assert await read_all(store) == events(0, 1)
+
+
+async def test_a_writer_that_lost_its_lock_writes_no_close_over_the_next_one(root, log):
+    (root / "locks").unlink()
+    await store_batches(root, PURE, [events(2, 4)])
+    with pytest.raises(SessionOwnershipLostError):
+        await log.close()
+    assert await stored_events(root, PURE) == events(0, 4)
 
 
 async def test_running_out_of_descriptors_is_a_failed_write(log):

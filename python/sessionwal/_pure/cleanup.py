@@ -48,7 +48,7 @@ class Collector:
         with self._lock, contextlib.suppress(OSError):
             for journal in self._files.journals.listing():
                 with contextlib.suppress(OSError, SessionPersistenceError):
-                    if not self._files.locks.is_alive(journal.instance):
+                    if self._files.locks.is_dead(journal.instance):
                         self._collect(journal)
 
     def _collect(self, journal: Journal) -> None:

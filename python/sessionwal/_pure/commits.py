@@ -7,6 +7,7 @@ import time
 from asyncio import Future
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Protocol
 
 from .._engine import BUFFER_BYTES_MAX
 from .._threads import Outcome
@@ -84,27 +85,35 @@ class Committers:
             del delayed
 
 
+class Queue(Protocol):
+    @property
+    def queued_bytes(self) -> int: ...
+
+
 class Buffer:
     """Counts the bytes that are queued, and keeps those who wait for room. The caller locks."""
 
     def __init__(self) -> None:
         self.pending_bytes = 0
-        self.waiters: list[Future[None]] = []
-        self.stuck: dict[object, int] = {}
-        """The bytes of each writer whose last commit failed."""
+        self.waiters: dict[Queue, list[Future[None]]] = {}
+        self._stuck: dict[Queue, int] = {}
+        self._stuck_bytes = 0
 
-    @property
-    def is_full(self) -> bool:
-        return self.pending_bytes >= BUFFER_BYTES_MAX
+    def has_room(self, writer: Queue) -> bool:
+        """Bytes that cannot be written slow other writers to a batch at a time, but stop none."""
+        stuck_bytes = 0 if writer.queued_bytes else self._stuck_bytes
+        return self.pending_bytes - stuck_bytes < BUFFER_BYTES_MAX
 
-    def report(self, writer: object, left_bytes: int, error: Exception | None) -> list[Outcome]:
-        """After a commit: the waiters who have room now, or who can get none."""
-        self.stuck.pop(writer, None)
-        if error is not None and left_bytes:
-            self.stuck[writer] = left_bytes
-        if not self.is_full:
-            error = None
-        elif error is None or sum(self.stuck.values()) < BUFFER_BYTES_MAX:
-            return []
-        waiters, self.waiters = self.waiters, []
-        return outcomes(waiters, error)
+    def report(self, writer: Queue, error: Exception | None) -> list[Outcome]:
+        """After a commit: the waiters who have room now, and the writer's own if it failed."""
+        self._stuck_bytes -= self._stuck.pop(writer, 0)
+        if error is not None and writer.queued_bytes:
+            self._stuck[writer] = writer.queued_bytes
+            self._stuck_bytes += writer.queued_bytes
+        settled = []
+        if error is not None and not self.has_room(writer):
+            settled += outcomes(self.waiters.pop(writer, []), error)
+        if self.pending_bytes - self._stuck_bytes < BUFFER_BYTES_MAX:
+            for other in list(filter(self.has_room, self.waiters)):
+                settled += outcomes(self.waiters.pop(other), None)
+        return settled

@@ -71,7 +71,7 @@ class Journals:
         return found
 
     def index(self, journal: Journal, file: BinaryIO) -> Index:
-        if journal not in self._dead and self._locks.is_alive(journal.instance):
+        if journal not in self._dead and not self._locks.is_dead(journal.instance):
             return replace(_parse(journal, file), litter=[])  # That may be a write under way.
         with self._lock:
             index = self._dead.get(journal)

@@ -1,5 +1,6 @@
 """Byte-range locks on the `locks` file: who writes a session, and which instances live."""
 
+import contextlib
 import errno
 import fcntl
 import itertools
@@ -98,7 +99,16 @@ class Locks:
         return self._is_locked(_session_byte(session_id))
 
     def is_alive(self, instance_id: int) -> bool:
-        return self._is_locked(_instance_byte(instance_id))
+        """Whether it is known to live. Where locks cannot be queried, nothing is known."""
+        with contextlib.suppress(OSError):
+            return self._is_locked(_instance_byte(instance_id))
+        return False
+
+    def is_dead(self, instance_id: int) -> bool:
+        """Whether it is known to be dead."""
+        with contextlib.suppress(OSError):
+            return not self._is_locked(_instance_byte(instance_id))
+        return False
 
     def close(self) -> None:
         """Close every descriptor. It unlocks nothing by itself, so a forked child may call it."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from .. import _errors
 from .._engine import Info, NewSession, Position, Writer
 from .._errors import SessionPersistenceCorruptionError, SessionPersistenceError
-from . import codec, layout, recovery
+from . import codec, disk, layout, recovery
 from .cleanup import Collector, remove_other_segments
 from .files import Files
 from .frames import Head
@@ -84,7 +84,7 @@ class Operations:
                 files.disk.changing(files.paths.sessions),
             ):
                 if exists:
-                    os.rename(folder, path)
+                    _discard(folder, path)
             self._collector.erase(claim)
             return exists
 
@@ -209,6 +209,16 @@ class Operations:
 def _with_queue(stored_bytes: int, log: Log | None, info: Info, queued: list[Batch]) -> View:
     size = stored_bytes + sum(len(batch.data) for batch in queued)
     return View(info._replace(size_bytes=size), log, queued)
+
+
+def _discard(folder: str, trash_path: str) -> None:
+    try:
+        os.rename(folder, trash_path)
+    except OSError as error:
+        if error.errno != errno.EXDEV:  # An overlay cannot rename a folder of its lower layer.
+            raise
+        disk.remove(f"{folder}/{layout.FIRST_SEGMENT}")  # First, so that no shorter log is seen.
+        disk.remove(folder)
 
 
 def _is_there(path: str) -> bool:

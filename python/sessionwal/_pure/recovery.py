@@ -165,6 +165,8 @@ def _to_the_end(
         log.state = _state_at_mark(segment, log.last, opening)
         log.verified_from = log.end = log.last.mark
     for header, _ in intact_frames(segment, log.end, log.state.next_seq):
+        if header.lease != log.last.lease:
+            break
         if header.kind == BATCH:
             log.state, log.end = header, header.end
     if any(log.end < record.offset for record, _ in records):

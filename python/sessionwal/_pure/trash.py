@@ -41,7 +41,7 @@ class Trash:
             name[0]
             for name in layout.names(self._paths.trash, layout.TRASH_NAME)
             if name[0] not in self._in_use
-            and ((owner := int(name[1], 16)) == instance.id or not self._locks.is_alive(owner))
+            and ((owner := int(name[1], 16)) == instance.id or self._locks.is_dead(owner))
         ]
         if garbage:
             # Or a power cut could bring a deleted session back without some of its files.

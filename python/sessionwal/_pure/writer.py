@@ -56,18 +56,17 @@ class Writers:
             session = self.by_id.get(session_id)
             return None if session is None else session.unstored()
 
-    def room(self) -> Future[None]:
+    def room(self, session: "Session") -> Future[None]:
         waiter = new_future()
         with self.lock:
-            if not self.buffer.is_full:
+            if self.buffer.has_room(session):
                 waiter.set_result(None)
                 return waiter
-            if not self.buffer.waiters:  # For the first, every writer tries to commit again.
-                self.buffer.stuck.clear()
-                for session in self._open:
-                    if session.queued:
-                        session.schedule()
-            self.buffer.waiters.append(waiter)
+            # The first waiter hurries every writer. Any waiter retries its own failed write.
+            for writer in [session] if self.buffer.waiters else self._open:
+                if writer.queued:
+                    writer.schedule()
+            self.buffer.waiters.setdefault(session, []).append(waiter)
         return waiter
 
     def shutdown(self) -> None:
@@ -90,9 +89,9 @@ class Session:
         self.owned = owned
         self.queued: deque[Batch] = deque()
         self.closing = False
-        self._position = owned.info.position
+        self.position = owned.info.position
         self._updated_us = owned.info.updated_us
-        self._queued_bytes = 0
+        self.queued_bytes = 0
         self._must_exist = owned.stored_length is not None
         self._lost: str | None = None
         self._flushers: list[Future[None]] = []
@@ -101,8 +100,8 @@ class Session:
         self._ended = self._running = self._wanted = self._timed = False
 
     def append(self, events: bytes, count: int, force: bool) -> bool:
-        writers, before = self.writers, self._position
-        if count == 0 or (writers.buffer.is_full and not force):
+        writers, before = self.writers, self.position
+        if count == 0 or not (force or writers.buffer.has_room(self)):
             self._check_writable()
             return count == 0
         batch = Batch(events, count, now_us(), before.length, before.digest)
@@ -114,8 +113,8 @@ class Session:
                 self._timed = True
             size = len(events)
             # No call but the last, so the batch is taken whole or not at all.
-            self._position, self._updated_us, self._must_exist = after, batch.time, True
-            self._queued_bytes += size
+            self.position, self._updated_us, self._must_exist = after, batch.time, True
+            self.queued_bytes += size
             writers.buffer.pending_bytes += size
             self.queued.append(batch)
         return True
@@ -151,7 +150,7 @@ class Session:
     def unstored(self) -> Unstored | None:
         if self._lost is not None:
             return None
-        info = self.owned.info._replace(position=self._position, updated_us=self._updated_us)
+        info = self.owned.info._replace(position=self.position, updated_us=self._updated_us)
         return Unstored(info, self.owned.stored_length is not None, list(self.queued))
 
     def _check_writable(self) -> None:
@@ -202,14 +201,14 @@ class Session:
             self._lost = str(_errors.ownership_lost(self.owned.info.id, f"a sync failed: {error}"))
             settled, self._flushers = outcomes(self._flushers, error), []
         is_over = closing or self._lost is not None
-        length = self._position.length if is_over else self.owned.stored_length or 0
+        length = self.position.length if is_over else self.owned.stored_length or 0
         while self.queued and self.queued[0].seq < length:
             size = len(self.queued.popleft().data)
-            self._queued_bytes -= size
+            self.queued_bytes -= size
             self.writers.buffer.pending_bytes -= size
         if closing and self.writers.by_id.get(self.owned.info.id) is self:
             del self.writers.by_id[self.owned.info.id]
-        return settled + self.writers.buffer.report(self, self._queued_bytes, error)
+        return settled + self.writers.buffer.report(self, error)
 
     def _end(self, error: Exception | None) -> list[Outcome]:
         try:
@@ -233,8 +232,14 @@ class PureWriter:
         self.discarded_bytes = session.owned.discarded_bytes
         self.append = session.append
         self.flush = session.flush
-        self.room = session.writers.room
         self._session = session
+
+    @property
+    def length(self) -> int:
+        return self._session.position.length
+
+    def room(self) -> Future[None]:
+        return self._session.writers.room(self._session)
 
     def close(self) -> Future[None]:
         self._session.begin_close(waiter := new_future())
