@@ -80,7 +80,7 @@ def test_rising_runs_of_seqs_are_packed(root, dest, seqs, written):
         ({"tenant": "secret"}, "the header has a key that the harness refuses: tenant"),
         ({"type": "session"}, "the header has a key that the harness refuses: type"),
         ({"version": 0, "seedLength": 1}, "refuses: seedLength"),
-        ({"version": 5}, "version of the header must be 0 to 4"),
+        ({"version": 5}, "version of the header must be an integer from 0 to 4"),
         ({"cwd": "secret"}, "cwd of the header must be an absolute path"),
         ({"parentSession": None}, "parentSession of the header must be a string"),
         ({"origin": "secret"}, 'origin of the header must be "subagent"'),
@@ -149,6 +149,15 @@ def test_a_fork_needs_its_marker_where_its_inherited_events_end(root, dest):
     }
     assert "inherited count is 2; its last session/end-seed marker is at seq 3" in outcome.err
     assert [path.name for path in dest.glob("*/*")] == ["ok"]
+
+
+@pytest.mark.parametrize("version", [0, 1, 2, 3, 4])
+def test_a_fork_of_each_format_comes_back_equal(root, dest, tmp_path, version):
+    span = {"start": 0, "end": 0} if version < 3 else {"startSeq": 0, "endSeq": 0}
+    stored = [event(0), marker(1), event(2, surfaceOp={"op": "replace"} | span)]
+    put(root, "s", stored, version=version, inherited=1, delegationDepth=1)
+    succeed("import", tmp_path / "other", export(root, dest))
+    assert contents(tmp_path / "other") == contents(root)
 
 
 def test_an_old_format_keeps_its_inherited_count_in_the_header(root, dest):

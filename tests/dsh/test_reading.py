@@ -110,11 +110,18 @@ def test_a_zstd_log_torn_at_any_byte_gives_a_valid_prefix(read, filler):
         assert found == STORED[: 9 if size >= len(FRAMES[-1]) - 4 and not filler else 6]
 
 
-@pytest.mark.parametrize("filler", [b"", bytes(5000), b"\r\n"], ids=["cut", "zeros", "resaved"])
+@pytest.mark.parametrize(
+    "filler", [b"", bytes(5000), bytes(9) + b"}\n"], ids=["cut", "zeros", "hole"]
+)
 def test_a_plain_log_torn_at_any_byte_gives_a_valid_prefix(read, filler):
     last = lines(event(9, "é会"))
     for size in range(1, len(last) - 1):
         assert read(PLAIN + last[:size] + filler) == (STORED, len(PLAIN))
+
+
+def test_a_whole_last_line_that_is_not_json_is_damage_and_no_tear(read):
+    found, error = read(PLAIN.rstrip() + b",\r\n")
+    assert (found, "line 10, seq 8" in str(error)) == (STORED[:8], True)
 
 
 def test_zeros_after_a_whole_log_are_a_torn_tail(read):

@@ -12,7 +12,6 @@ from sessionwal import SessionHandle
 
 from . import _json, _stores, _terminal
 from ._report import Report, reporting, snapshot_cells, snapshot_record
-from ._timeline import Timeline, print_facts
 
 _COUNT = click.IntRange(min=0)
 _from_option = click.option(
@@ -53,6 +52,8 @@ async def show(
 
     With --json, this prints the session's header and figures. `cat` prints its events.
     """
+    from ._timeline import Timeline, print_facts  # It loads rich, which `cat` need not wait for.
+
     async with _stores.existing(location) as store, await store.open(session_id, "read") as log:
         snapshot = await _stores.snapshot_of(store, session_id)
         if report.as_json:

@@ -17,7 +17,7 @@ from . import _salvage, _stores, _terminal
 from ._findings import Inspection
 from ._report import Failure, Report, reporting
 
-_ATTEMPTS = 3
+_ATTEMPTS = 5
 
 
 @click.command()
@@ -57,7 +57,9 @@ async def _inspected(
                 async for _finding in findings:
                     show(inspection.event_count / expected if expected else 0)
             return inspection
-    return None
+        if await store.stat(inspection.name) is None:
+            return None
+    raise Failure(f"session {inspection.name!r} keeps being rewritten, and was not checked")
 
 
 async def _event_count(store: SessionPersistence, session_id: str) -> int:

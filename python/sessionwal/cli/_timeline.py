@@ -4,6 +4,10 @@ import shutil
 import sys
 from typing import Any, Self
 
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text
+
 from sessionwal import SessionEvent, SessionSnapshot
 
 from . import _json, _terminal
@@ -48,6 +52,7 @@ class Timeline:
         self._full = full
         is_terminal = sys.stdout.isatty()
         self._columns = shutil.get_terminal_size().columns if is_terminal else _PIPE_COLUMNS
+        self._console = Console()
         self._day: str | None = None
         self._first_chunk: SessionEvent | None = None
         self._chunk_count = 0
@@ -100,20 +105,14 @@ class Timeline:
             _terminal.write(f"{'':{indent}}{_terminal.styled(line, **tone)}".rstrip())
 
     def _lines(self, text: str, indent: int, overhang: int) -> list[str]:
-        from rich.cells import cell_len, set_cell_size
-
         columns = max(self._columns - indent - overhang, _SUMMARY_COLUMNS_MIN)
         if self._full:
             lines = map(_terminal.safe, text.expandtabs(4).split("\n"))
-            return [part for line in lines for part in _wrapped(line, columns)]
+            return [
+                part.plain for line in lines for part in Text(line).wrap(self._console, columns)
+            ]
         start = text[: columns * 8]
         line = _terminal.safe(" ".join(filter(None, start.replace("\n", " ").split(" "))))
         if cell_len(line) > columns or len(start) < len(text):
             line = f"{set_cell_size(line, columns - 1).rstrip()}…"
         return [line]
-
-
-def _wrapped(line: str, columns: int) -> list[str]:
-    from rich.cells import chop_cells
-
-    return chop_cells(line, columns) or [""]

@@ -21,7 +21,7 @@ class Line(NamedTuple):
     data: bytes
     ends_batch: bool
     may_be_torn: bool
-    """Nothing follows it, and no checksum vouches for it."""
+    """It is the last, has no line end or has zeros in it, and no checksum vouches for it."""
 
 
 class Content:
@@ -44,13 +44,15 @@ class Content:
         end = self._end_without(b"\0 \t\r\n", self._zeros_at)
         if self._zeros_at < self.size_bytes:
             self.torn_at = self._zeros_at
+        is_ended = b"\n" in self._read(end, min(end + _READ_BYTES, self._zeros_at))
         self._file.seek(0)
         while self.offset < end:
             data = self._file.readline(min(end - self.offset, LINE_BYTES_MAX + 1))
             if not data:
                 raise Misfit("the file was cut short while it was being read")
             _check_length(data)
-            yield Line(data, ends_batch=True, may_be_torn=self.offset + len(data) == end)
+            is_last = self.offset + len(data) == end
+            yield Line(data, True, may_be_torn=is_last and (not is_ended or b"\0" in data))
             self.offset += len(data)
 
     def _zstd_lines(self) -> Iterator[Line]:

@@ -17,7 +17,9 @@ _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
 def _shape(seed_key: str, seed_kind: Kind) -> Shape:
     kinds = {
         "type": exactly("session"),
-        "version": Kind(f"0 to {VERSION_MAX}", lambda v: COUNT.fits(v) and v <= VERSION_MAX),
+        "version": Kind(
+            f"an integer from 0 to {VERSION_MAX}", lambda v: COUNT.fits(v) and v <= VERSION_MAX
+        ),
         "id": NAME,
         "createdAt": COUNT,
         "cwd": Kind("an absolute path", lambda v: TEXT.fits(v) and bool(_ABSOLUTE.match(v))),

@@ -22,11 +22,11 @@ _EVENT = Shape(
         "data": ANYTHING,
         "ignorable": Kind("true", lambda v: v is True),
         "sourceEventSeqs": list_of(COUNT, "a list of seqs"),
-        "surfaceOp": ANYTHING,
+        "surfaceOp": Kind('"append" or an object', lambda v: v == "append" or type(v) is dict),
     },
     frozenset({"ignorable", "sourceEventSeqs", "surfaceOp"}),
 )
-_SURFACE_OP = 'a surfaceOp other than "append"'
+_SURFACE_OP = "the surfaceOp"
 _REPLACE = Shape(_SURFACE_OP, {"op": exactly("replace"), "startSeq": COUNT, "endSeq": COUNT})
 _OLD_REPLACE = Shape(_SURFACE_OP, {"op": exactly("replace"), "start": COUNT, "end": COUNT})
 
