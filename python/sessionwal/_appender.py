@@ -1,4 +1,8 @@
-"""The order of a write handle's appends, also while they wait for buffer space."""
+"""The order of a write handle's appends, also while they wait for buffer space.
+
+The engine's own count says what it has taken, so an interrupt between any two steps here leaves no
+gap and no repeat.
+"""
 
 import threading
 from collections import deque
@@ -15,45 +19,45 @@ class Held:
     """A batch that has its seqs, and waits for the engine to take it."""
 
     data: bytes
-    first_seq: int
-    count: int
-    accepted: bool = False
+    seqs: range
     error: Exception | None = None
 
 
 class Appender:
     def __init__(self, writer: Writer, codec: Codec) -> None:
-        self.next_seq = writer.info.position.length
         self.held: deque[Held] = deque()
         self._session_id = writer.info.id
         self._writer = writer
         self._codec = codec
         self._lock = threading.Lock()
 
+    @property
+    def next_seq(self) -> int:
+        try:
+            return self.held[-1].seqs.stop if self.held else self._writer.length
+        except IndexError:  # Another thread has just admitted the last.
+            return self._writer.length
+
     def offer(self, events: Iterable[Any]) -> Held | None:
         """Capture a batch. The caller must `wait` for the result, unless it is `None`."""
         with self._lock:
-            first_seq = self.next_seq
-            data, count = _checks.batch(self._codec, self._session_id, events, first_seq)
-            self.next_seq += count
-            try:
-                if not (self.held and count) and self._writer.append(data, count, not count):
-                    return None
-            except Exception:
-                self.next_seq = first_seq
-                raise
-            self.held.append(batch := Held(data, first_seq, count))
+            held, writer = self.held, self._writer
+            seq = held[-1].seqs.stop if held else writer.length
+            data, count = _checks.batch(self._codec, self._session_id, events, seq)
+            if not (held and count) and writer.append(data, count, not count):
+                return None
+            held.append(batch := Held(data, range(seq, seq + count)))
             return batch
 
     async def wait(self, batch: Held) -> None:
         try:
-            while not batch.accepted and batch.error is None:
+            while self._is_waiting(batch):
                 await self._writer.room()
                 self.admit(force=False)
         except Exception as error:
             self._withdraw(batch, error)
         except BaseException:
-            self._withdraw(batch, _errors.wrong_seq(self._session_id, 0, batch.first_seq))
+            self._withdraw(batch, _errors.wrong_seq(self._session_id, 0, batch.seqs.start))
             raise
         if batch.error is not None:
             raise batch.error
@@ -64,16 +68,20 @@ class Appender:
             with self._lock:
                 while self.held:
                     batch = self.held[0]
-                    if not self._writer.append(batch.data, batch.count, force):
+                    if not self._is_waiting(batch):
+                        self.held.popleft()
+                    elif not self._writer.append(batch.data, len(batch.seqs), force):
                         return
-                    self.held.popleft().accepted = True
         except _errors.SessionPersistenceError as error:
             self._withdraw(batch, error)
+
+    def _is_waiting(self, batch: Held) -> bool:
+        return batch.error is None and self._writer.length < batch.seqs.stop
 
     def _withdraw(self, batch: Held, error: Exception) -> None:
         """Take back a batch that is still held, and fail later ones, which would leave a gap."""
         with self._lock:
-            while not batch.accepted and batch.error is None:
-                last = self.held.pop()
+            while self._is_waiting(batch):
+                last = self.held[-1]
                 last.error = error
-                self.next_seq = last.first_seq
+                del self.held[-1]

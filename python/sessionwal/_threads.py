@@ -75,19 +75,19 @@ class Workers:
             self._stopped = True
         for _ in self._threads:
             self._jobs.put(None)
-        for thread in self._threads:
+        for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
 
     def _add_thread(self) -> None:
         thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+        self._threads.append(thread)  # First, as an interrupt may leave it running.
         try:
             thread.start()
         except RuntimeError:
             # An exiting interpreter starts no more threads, but those that run can do the job.
+            self._threads.pop()
             if not self._threads:
                 raise
-        else:
-            self._threads.append(thread)
 
     def _serve(self) -> None:
         while (job := self._jobs.get()) is not None:
