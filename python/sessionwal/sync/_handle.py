@@ -1,0 +1,102 @@
+"""The blocking `SessionHandle`."""
+
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sized
+from typing import Any, Self, TypeVar
+
+import sessionwal
+from sessionwal import SessionAccess, SessionEvent, SessionHandleReadResult, SessionHeader
+
+from ._portal import Portal
+from ._pump import Pump
+
+T = TypeVar("T")
+
+
+def drawn(events: Iterable[T]) -> Iterable[T]:
+    """Run a lazy iterable on its caller's thread: it may block, or belong to that thread."""
+    is_lazy = isinstance(events, Iterable) and not isinstance(events, Sized)
+    return list(events) if is_lazy else events
+
+
+class SessionHandle:
+    """`sessionwal.SessionHandle` with blocking methods, which any thread may call.
+
+    Attributes:
+        aio: The same handle, for asyncio code.
+    """
+
+    def __init__(self, aio: sessionwal.SessionHandle, portal: Portal) -> None:
+        self.aio = aio
+        self._portal = portal
+
+    @property
+    def id(self) -> str:
+        return self.aio.id
+
+    @property
+    def header(self) -> SessionHeader:
+        """The stored header, as the caller's own copy."""
+        return self.aio.header
+
+    @property
+    def inherited_event_count(self) -> int:
+        """How many leading events came from the parent session."""
+        return self.aio.inherited_event_count
+
+    @property
+    def access(self) -> SessionAccess:
+        return self.aio.access
+
+    @property
+    def next_seq(self) -> int:
+        """The seq that the next appended event must have. Only a write handle has one."""
+        return self.aio.next_seq
+
+    def read(self, offset: int = 0, length: int | None = None) -> SessionHandleReadResult:
+        """At most `length` events from seq `offset` on; by default the whole log."""
+        return self._portal.run(lambda: self.aio.read(offset, length))
+
+    def tail(self, count: int) -> SessionHandleReadResult:
+        """The last `count` events, at the cost of those alone."""
+        return self._portal.run(lambda: self.aio.tail(count))
+
+    def events(self, offset: int = 0) -> Generator[SessionEvent, None, None]:
+        """The log so far from seq `offset` on, in bounded memory."""
+        return self._iterate(self.aio.events(offset))
+
+    def follow(self, offset: int = 0) -> Generator[SessionEvent, None, None]:
+        """The log from seq `offset` on, then each new event. Closing the handle ends the wait."""
+        return self._iterate(self.aio.follow(offset))
+
+    def append(self, events: Iterable[Mapping[str, Any]]) -> None:
+        """Add a batch, whole or not at all. It is readable at once, and durable after `flush`."""
+        batch = drawn(events)
+        self._portal.run(lambda: self.aio.append(batch))
+
+    def flush(self) -> None:
+        """Return once the session, with everything appended so far, is on stable storage."""
+        self._portal.run(self.aio.flush)
+
+    def close(self) -> None:
+        """Make everything durable, or raise, and give up ownership either way. Idempotent."""
+        self._portal.run(self.aio.close)
+
+    def __enter__(self) -> Self:
+        self.aio._check_open()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<sync.{repr(self.aio)[1:]}"
+
+    def _iterate(self, source: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+        pump = Pump(source)
+        try:
+            while items := self._portal.run(pump.take):
+                for item in items:
+                    yield item
+                    self.aio._check_open()
+        finally:
+            pump.stop()

@@ -1,0 +1,132 @@
+"""The blocking `SessionPersistence`."""
+
+import builtins
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any, Self
+
+import sessionwal
+from sessionwal import SessionAccess, SessionSnapshot, StoreStats
+from sessionwal._backends import Backend, IoMode
+
+from ._handle import SessionHandle, drawn
+from ._portal import portal_of
+
+
+class SessionPersistence:
+    """`sessionwal.SessionPersistence` with blocking methods, which any thread may call.
+
+    An exception from a signal handler, such as Ctrl-C, cancels the call that it interrupts.
+
+    Attributes:
+        aio: The same store, for asyncio code.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        *,
+        backend: Backend = "native",
+        io: IoMode = "auto",
+        known_event_types: Iterable[str] | None = None,
+        session_version: int | None = None,
+    ) -> None:
+        self.aio = sessionwal.SessionPersistence(
+            location,
+            backend=backend,
+            io=io,
+            known_event_types=known_event_types,
+            session_version=session_version,
+        )
+        self._portal = portal_of(self.aio)
+
+    def create(
+        self, header: Mapping[str, Any], *, inherited_event_count: int | None = None
+    ) -> SessionHandle:
+        """A write handle on a new session, which is stored at its first append or flush."""
+        return self._handle(
+            lambda: self.aio.create(header, inherited_event_count=inherited_event_count)
+        )
+
+    def open(
+        self,
+        session_id: str,
+        access: SessionAccess,
+        *,
+        wait: float = 0.0,
+        create: Mapping[str, Any] | None = None,
+    ) -> SessionHandle:
+        """Open a session: to `"read"` beside any writer, or to `"write"` as its only writer."""
+        return self._handle(lambda: self.aio.open(session_id, access, wait=wait, create=create))
+
+    def fork(
+        self, session_id: str, header: Mapping[str, Any], *, at: int | None = None
+    ) -> SessionHandle:
+        """A write handle on a new session with the first `at` events (default all) of another."""
+        return self._handle(lambda: self.aio.fork(session_id, header, at=at))
+
+    def stat(self, session_id: str) -> SessionSnapshot | None:
+        """A snapshot of a session, or `None` if it is absent. Decodes no events."""
+        return self._portal.run(lambda: self.aio.stat(session_id))
+
+    def list(
+        self, *, prefix: str = "", limit: int | None = None, after: SessionSnapshot | None = None
+    ) -> builtins.list[SessionSnapshot]:
+        """The sessions whose id starts with `prefix`, most recently updated first."""
+        return self._portal.run(lambda: self.aio.list(prefix=prefix, limit=limit, after=after))
+
+    def delete(self, session_id: str, *, wait: float = 0.0) -> bool:
+        """Erase a session, durably and atomically. `False` if it was absent."""
+        return self._portal.run(lambda: self.aio.delete(session_id, wait=wait))
+
+    def replace(
+        self,
+        session_id: str,
+        events: Iterable[Mapping[str, Any]],
+        *,
+        revision: str,
+        wait: float = 0.0,
+    ) -> bool:
+        """Atomically swap a session's log for `events`, if it still has that `revision`."""
+        batch = drawn(events)
+        return self._portal.run(
+            lambda: self.aio.replace(session_id, batch, revision=revision, wait=wait)
+        )
+
+    def prune(
+        self,
+        *,
+        older_than: float | timedelta | None = None,
+        max_bytes: int | None = None,
+        dry_run: bool = False,
+    ) -> builtins.list[SessionSnapshot]:
+        """Delete the least recently updated sessions, and give their snapshots, oldest first."""
+        return self._portal.run(
+            lambda: self.aio.prune(older_than=older_than, max_bytes=max_bytes, dry_run=dry_run)
+        )
+
+    def flush(self) -> None:
+        """Flush every open write handle. Failures come together, as an `ExceptionGroup`."""
+        self._portal.run(self.aio.flush)
+
+    def close(self) -> None:
+        """Close every handle and stop the store's threads. Failures come as an `ExceptionGroup`."""
+        try:
+            self._portal.run(self.aio.close)
+        finally:
+            self._portal.close()
+
+    def stats(self) -> StoreStats:
+        """The backend and I/O mode in use, and counters."""
+        return self.aio.stats()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _handle(self, opening: Callable[[], Awaitable[sessionwal.SessionHandle]]) -> SessionHandle:
+        opened = self._portal.run(opening, undo=sessionwal.SessionHandle.close)
+        return SessionHandle(opened, self._portal)
