@@ -1,0 +1,136 @@
+"""The session behind a framework's key, which is owned only for the length of one write."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from sessionwal import (
+    SessionEvent,
+    SessionHandle,
+    SessionPersistence,
+    SessionPersistenceNotFoundError,
+    SessionSnapshot,
+    new_header,
+    sync,
+)
+
+from ._turns import WAIT_SECONDS, Turn
+
+T = TypeVar("T")
+
+Store = SessionPersistence | sync.SessionPersistence
+
+_PART_CHARS_MAX = 300
+"""Three parts and an adapter's name fit in a session id."""
+
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+"""Values go in as JSON text, which holds what the frameworks' own stores hold: NaN, for one."""
+
+
+def from_json(texts: Iterable[str]) -> list[Any]:
+    values: list[Any] = json.loads(f"[{','.join(texts)}]")
+    return values
+
+
+def asyncio_store(store: Store) -> SessionPersistence:
+    if not isinstance(store, Store):
+        raise TypeError(f"store must be a SessionPersistence, not {type(store).__name__}")
+    return store.aio if isinstance(store, sync.SessionPersistence) else store
+
+
+def new_event(kind: str, seq: int, data: object) -> SessionEvent:
+    return {"type": kind, "seq": seq, "time": time.time_ns() // 1_000_000, "data": data}
+
+
+class Log:
+    """Distinct keys get distinct sessions, whatever their length or characters."""
+
+    def __init__(self, store: SessionPersistence, adapter: str, *key: str) -> None:
+        self.store = store
+        self.id = "/".join([adapter, *map(_id_part, key)])
+        self._key = key
+
+    async def children(self) -> list[tuple[str, SessionSnapshot]]:
+        """The logs whose key has one part more than this one's, each with that part."""
+        sessions = await self.store.list(prefix=f"{self.id}/")
+        keys: list[Any] = [session.header.get("key") for session in sessions]
+        return [
+            (key[-1], session)
+            for key, session in zip(keys, sessions, strict=True)
+            if session.event_count and isinstance(key, list) and key[:-1] == list(self._key)
+        ]
+
+    async def reader(self) -> SessionHandle | None:
+        """A read handle, or `None` for an absent log. It holds nothing, and needs no closing."""
+        try:
+            return await self.store.open(self.id, "read")
+        except SessionPersistenceNotFoundError:
+            return None
+
+    async def read(self, work: Callable[[SessionHandle], Awaitable[T]]) -> T | None:
+        """Run `work`, and again if the log is replaced under it. `None` for an absent log."""
+        while (reader := await self.reader()) is not None:
+            with contextlib.suppress(SessionPersistenceNotFoundError):
+                return await work(reader)
+        return None
+
+    @contextlib.asynccontextmanager
+    async def writing(self) -> AsyncIterator[SessionHandle]:
+        """A write handle. Leaving the block makes its appends durable, even if cancelled."""
+        async with self._turn(), await self._claim() as writer:
+            yield writer
+
+    async def rewrite(
+        self, rewritten: Callable[[SessionHandle], Awaitable[list[SessionEvent] | None]]
+    ) -> None:
+        """Atomically swap the log for what `rewritten` makes of it, unless that is `None`."""
+        async with self._turn():
+            while True:
+                # The claim holds other processes off for all but the moment before `replace`.
+                async with await self._claim() as writer:
+                    session = await self.store.stat(self.id)
+                    events = await rewritten(writer)
+                if session is None or events is None:
+                    return
+                revision = session.revision
+                if await self.store.replace(self.id, events, revision=revision, wait=WAIT_SECONDS):
+                    return
+
+    async def delete(self) -> None:
+        async with self._turn():
+            await self.store.delete(self.id, wait=WAIT_SECONDS)
+
+    def _turn(self) -> Turn:
+        return Turn((self.store, self.id))
+
+    def _claim(self) -> Awaitable[SessionHandle]:
+        header = new_header(self.id, key=self._key)
+        return self.store.open(self.id, "write", wait=WAIT_SECONDS, create=header)
+
+
+async def uninterrupted(work: Awaitable[None]) -> None:
+    """For a change that spans several logs: a cancellation is raised only once it has ended."""
+    task = asyncio.ensure_future(work)
+    cancelled = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled is not None:
+        raise cancelled from (None if task.cancelled() else task.exception())
+    task.result()
+
+
+def _id_part(text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"an id must be a str, not {type(text).__name__}")
+    part = quote(text, safe=":@", errors="surrogatepass")
+    if len(part) <= _PART_CHARS_MAX:
+        return part
+    return f"{part[:64]}#{hashlib.sha256(part.encode()).hexdigest()}"

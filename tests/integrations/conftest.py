@@ -1,0 +1,64 @@
+import asyncio
+import functools
+import os
+
+import pytest
+
+from sessionwal import SessionHandle, SessionPersistence
+
+# Set before any framework is imported. The processes that tests start inherit them.
+os.environ.update(
+    OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false", LANGSMITH_TRACING_V2="false"
+)
+
+
+@pytest.fixture(params=["native", "pure", "postgres"])
+def new_store(request, root):
+    """Makes stores on one storage, of each backend in turn."""
+    if request.param == "postgres":
+        return functools.partial(SessionPersistence, request.getfixturevalue("postgres_url"))
+    return functools.partial(SessionPersistence, root, backend=request.param)
+
+
+@pytest.fixture
+def store(new_store):
+    yield (store := new_store())
+    asyncio.run(store.close())
+
+
+@pytest.fixture
+def other(new_store):
+    """A second store, which shares with the first only what another process would."""
+    yield (store := new_store())
+    asyncio.run(store.close())
+
+
+@pytest.fixture
+def native(root):
+    """One backend, for what the adapters do alike on all."""
+    yield (store := SessionPersistence(root))
+    asyncio.run(store.close())
+
+
+@pytest.fixture
+def events_read(monkeypatch):
+    """The events that `read`, `tail` and `events` have given since the list was last cleared."""
+    seen = []
+
+    def counting(method):
+        async def counted(*arguments):
+            result = await method(*arguments)
+            seen.extend(result.events)
+            return result
+
+        return counted
+
+    async def events(*arguments, method=SessionHandle.events):
+        async for event in method(*arguments):
+            seen.append(event)
+            yield event
+
+    monkeypatch.setattr(SessionHandle, "read", counting(SessionHandle.read))
+    monkeypatch.setattr(SessionHandle, "tail", counting(SessionHandle.tail))
+    monkeypatch.setattr(SessionHandle, "events", events)
+    return seen

@@ -1,0 +1,124 @@
+import asyncio
+import itertools
+import random
+
+import pytest
+from claude_agent_sdk import InMemorySessionStore
+from claude_agent_sdk.testing import run_session_store_conformance
+
+from sessionwal.integrations.claude_agent import SessionStore
+from tests.integrations.helpers import AWKWARD, cancelled_at, contents
+
+KEY = {"project_key": "project", "session_id": "session"}
+
+
+def entry(uuid, **fields):
+    return {"type": "user", "uuid": uuid, **fields}
+
+
+async def test_the_sdks_conformance_suite_with_nothing_skipped(store):
+    made = []
+
+    async def make_store():
+        await store.prune(max_bytes=0)
+        made.append(SessionStore(store))
+        return made[-1]
+
+    await run_session_store_conformance(make_store)
+    assert len(made) == 15  # One to probe for the optional methods, and one for each contract.
+
+
+async def test_a_repeated_uuid_is_stored_once(store, other):
+    title = {"type": "custom-title", "customTitle": "no uuid"}
+    mine, theirs = SessionStore(store), SessionStore(other)
+    await mine.append(KEY, [entry("a"), title, entry("a", again=1), entry("b")])
+    await theirs.append(KEY, [entry("b", again=1), entry("c"), title])
+    await mine.append(KEY, [entry("c", customTitle="left out")])
+    await mine.append({**KEY, "subpath": "sub"}, [entry("a"), entry("a")])
+    assert await mine.load(KEY) == [entry("a"), title, entry("b"), entry("c"), title]
+    assert await mine.load({**KEY, "subpath": "sub"}) == [entry("a")]
+    [summary] = await mine.list_session_summaries("project")
+    assert summary["data"]["custom_title"] == "no uuid"
+
+
+async def test_racing_retries_store_one_copy(store, other):
+    batch = [entry(str(number)) for number in range(5)]
+    await asyncio.gather(*(SessionStore(each).append(KEY, batch) for each in [store, other] * 4))
+    assert await SessionStore(store).load(KEY) == batch
+
+
+async def test_a_uuid_that_was_redacted_may_come_again(store, other):
+    mine = SessionStore(store)
+    for uuid in "aba":
+        await mine.append(KEY, [entry(uuid)])
+    [session] = await other.list()
+    assert await other.replace(session.header["id"], [], revision=session.revision)
+    await mine.append(KEY, [entry("a")])
+    assert await mine.load(KEY) == [entry("a")]
+
+
+async def test_awkward_values_survive(store, other):
+    entries = [entry("\ud83d\0", customTitle="\udcb2", **AWKWARD), entry(7), entry(7), entry("")]
+    await SessionStore(store).append(KEY, entries)
+    assert repr(await SessionStore(other).load(KEY)) == repr(entries)
+    [summary] = await SessionStore(other).list_session_summaries("project")
+    assert summary["data"]["custom_title"] == "\udcb2"
+
+
+async def test_compound_keys_are_distinct(store):
+    adapter, long = SessionStore(store), "p" * 2000
+    triples = [("a", "b/c", None), ("a/b", "c", None), ("a", "b", "c"), ("a", "b", None)]
+    triples += [("a", "b/c", "d"), ("a", "b", "c/d"), (long, long, long), (long, long, None)]
+    keys = [{"project_key": p, "session_id": s, "subpath": sub} for p, s, sub in triples]
+    for key in keys:
+        await adapter.append(key, [entry(str(key))])
+    assert [await adapter.load(key) for key in keys] == [[entry(str(key))] for key in keys]
+    assert {each["session_id"] for each in await adapter.list_sessions("a")} == {"b", "b/c"}
+    assert [each["session_id"] for each in await adapter.list_session_summaries(long)] == [long]
+    assert await adapter.list_subkeys(keys[3]) == ["c", "c/d"]
+    assert await adapter.list_subkeys(keys[7]) == [long]
+    await adapter.delete(keys[3])
+    assert [bool(await adapter.load(key)) for key in keys] == [1, 1, 0, 0, 1, 0, 1, 1]
+
+
+async def test_summaries_match_the_reference_and_read_one_event_each(native, events_read):
+    rng, reference = random.Random(0), InMemorySessionStore()
+    adapters = [SessionStore(native), SessionStore(native)]
+    for number in range(150):
+        key = {**KEY, "session_id": str(rng.randrange(40))} | rng.choice([{}, {"subpath": "s"}])
+        field = rng.choice(["customTitle", "cwd", "gitBranch", "lastPrompt"])
+        batch = [entry(f"{number}", message={"content": f"{number}"}), {field: f"{number}"}]
+        await asyncio.gather(rng.choice(adapters).append(key, batch), reference.append(key, batch))
+
+    async def summaries(adapter):
+        found = await adapter.list_session_summaries("project")
+        return {summary["session_id"]: summary["data"] for summary in found}
+
+    events_read.clear()
+    assert await summaries(SessionStore(native)) == await summaries(reference)
+    assert len(events_read) == len(await summaries(reference)) > 32
+
+
+async def test_a_cancelled_delete_takes_all_or_nothing(store):
+    adapter = SessionStore(store)
+    for waits in itertools.count():
+        for extra in {}, {"subpath": "a"}, {"subpath": "b"}:
+            await adapter.append(KEY | extra, [entry("the-secret")])
+        cancelled = await cancelled_at(waits, adapter.delete(KEY))
+        assert len(await store.list()) in (0, 3)
+        if not cancelled:
+            break
+    assert waits > 0
+    assert await contents(store) == "[]"
+
+
+async def test_bad_input_is_refused_and_stores_nothing(native):
+    adapter = SessionStore(native)
+    with pytest.raises(ValueError, match="subpath must not be empty"):
+        await adapter.delete({**KEY, "subpath": ""})
+    for bad in "text", {"type": b"bytes"}:
+        with pytest.raises(TypeError):
+            await adapter.append(KEY, [entry("a"), bad])
+    await adapter.append(KEY, [])
+    assert await adapter.load(KEY) is None
+    assert await adapter.list_sessions("project") == []

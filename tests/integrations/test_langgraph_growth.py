@@ -1,0 +1,127 @@
+"""How a long thread's size and reads grow, in bytes and events."""
+
+import asyncio
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sessionwal.integrations.langgraph import CheckpointSaver, _edits
+from tests.integrations.graphs import ask, chat, chat_by_subgraph, config, notebook, put
+from tests.integrations.helpers import noise
+
+
+async def size(store):
+    return sum(session.size_bytes for session in await store.list())
+
+
+async def assert_linear(store, step, count):
+    """Four times the steps: a linear size is 4 times as large, and a quadratic one 16 times."""
+    sizes = []
+    for number in range(4 * count):
+        await step(number)
+        sizes.append(await size(store))
+    assert sizes[-1] < 6 * sizes[count - 1]
+
+
+@pytest.mark.parametrize("build", [chat, chat_by_subgraph])
+async def test_a_chat_grows_linearly_with_a_new_saver_each_turn(native, build):
+    async def step(number):
+        state = await build(CheckpointSaver(native)).ainvoke(ask(number), config())
+        assert len(state["messages"]) == 2 * number + 2
+
+    await assert_linear(native, step, 15)
+
+
+async def test_a_delta_channels_snapshots_grow_linearly(native):
+    async def step(number):
+        await notebook(CheckpointSaver(native), 4).ainvoke(
+            {"notes": [noise(number, 4000)]}, config()
+        )
+
+    await assert_linear(native, step, 10)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        lambda lines: {"x": "".join(lines)},
+        lambda lines: {"x": {"count": len(lines), "a": lines[::2], "b": lines[1::2], "end": 0}},
+        lambda lines: {"x": lines[::-1]},
+        lambda lines: {str(n): [line[n * 40 :][:40] * 9 for line in lines] for n in range(12)},
+    ],
+    ids=["text", "nested", "prepended", "many channels"],
+)
+async def test_growing_values_cost_what_is_added(native, values):
+    saver, lines = CheckpointSaver(native), [noise(number, 500) for number in range(200)]
+    await assert_linear(native, lambda n: put(saver, n, **values(lines[: n + 1])), 50)
+    assert (await CheckpointSaver(native).aget(config()))["channel_values"] == values(lines)
+
+
+async def fill(saver, count, values, namespace=lambda number: ""):
+    for first in range(0, count, 5):
+        numbers = range(first, first + 5)
+        await asyncio.gather(*(put(saver, n, namespace=namespace(n), **values(n)) for n in numbers))
+
+
+@pytest.mark.parametrize(
+    ("values", "events_max"),
+    [
+        (lambda number: {"x": number}, 50),
+        (lambda number: {"x": number, "document": noise(0, 50_000)}, 50),
+        (lambda number: {"x": [noise(number + n, 500) for n in range(8)]}, 120),
+    ],
+    ids=["small", "unchanging", "sliding window"],
+)
+async def test_the_latest_checkpoint_needs_only_the_end(native, events_read, values, events_max):
+    await fill(CheckpointSaver(native), 1000, values)
+    assert await size(native) < 1500 * 1000
+    events_read.clear()
+    assert (await CheckpointSaver(native).aget(config()))["channel_values"] == values(999)
+    assert len(events_read) < events_max
+
+    events_read.clear()
+    newest = [each async for each in CheckpointSaver(native).alist(config(), limit=3)]
+    assert [each.checkpoint["channel_values"] for each in newest] == [*map(values, [999, 998, 997])]
+    assert len(events_read) < events_max
+
+
+async def test_a_new_namespace_is_known_to_be_empty_without_a_search(native, events_read):
+    await fill(CheckpointSaver(native), 1000, lambda n: {"x": n}, lambda n: f"node:{n // 2}")
+    saver = CheckpointSaver(native)
+    events_read.clear()
+    assert await saver.aget(config(namespace="node:new")) is None
+    assert len(events_read) < 100
+    assert (await saver.aget(config(namespace="node:0")))["channel_values"] == {"x": 1}
+
+
+async def test_a_saver_that_is_far_behind_reads_only_the_end(native, events_read):
+    idle = CheckpointSaver(native)
+    await put(idle, 0)
+    await idle.aget(config())
+    await fill(CheckpointSaver(native), 1500, lambda number: {"x": number})
+    events_read.clear()
+    assert (await idle.aget(config()))["channel_values"] == {"x": 1499}
+    assert len(events_read) < 600
+
+
+pieces = st.lists(
+    st.binary(max_size=8) | st.sampled_from([b"a" * 700, *(noise(n, 600).encode() for n in "abc")]),
+    max_size=12,
+).map(b"".join)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(pieces, pieces)
+def test_edits_turn_one_value_into_the_other(old, new):
+    buffer = bytearray(old)
+    _edits.apply(_edits.edits_between(old, new), buffer)
+    assert buffer == new
+
+
+def test_more_changes_than_edits_allowed_still_give_the_value():
+    old = noise(0, 100_000).encode()
+    new = b"!".join(old[start : start + 1000] for start in range(0, len(old), 1000))
+    _edits.apply(edits := _edits.edits_between(old, new), buffer := bytearray(old))
+    assert buffer == new
+    assert len(edits) < 40
