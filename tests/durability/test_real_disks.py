@@ -64,20 +64,22 @@ async def test_close_raises_on_a_full_disk_and_gives_up_the_session(image, root,
 
 @isolated
 async def test_appends_that_wait_for_room_hear_of_a_full_disk(image, root, options):
+    async def append_until_refused(log):
+        while not (error := await failure_of(log.append([event | {"seq": log.next_seq}]))):
+            assert store.stats()["pending_bytes"] < 36 * MIB
+        assert error.errno == errno.ENOSPC
+        return log.next_seq
+
     (event,) = noise(0, 1)
     async with SessionPersistence(root, **options) as store:
-        log, other = await writer(store), await writer(store, "other")
+        logs = [await writer(store), await writer(store, "other")]
         with image.full():
-            while not (error := await failure_of(log.append([event | {"seq": log.next_seq}]))):
-                assert log.next_seq < 40
-            assert error.errno == errno.ENOSPC
-            assert (await failure_of(other.append(events(1, 2)))).errno == errno.ENOSPC
-        accepted = log.next_seq
-        await asyncio.gather(put(log), put(other))
-    middle = events(1, accepted, event["data"])
-    is_equal = await stored(root) == events(0, 1) + middle + events(accepted, accepted + 1)
-    assert is_equal
-    assert await stored(root, "other") == events(0, 2)
+            lengths = [await append_until_refused(log) for log in logs]
+        await asyncio.gather(*map(put, logs))
+    for log, length in zip(logs, lengths, strict=True):
+        expected = events(0, 1) + events(1, length, event["data"]) + events(length, length + 1)
+        is_equal = await stored(root, log.id) == expected
+        assert is_equal
 
 
 @isolated
