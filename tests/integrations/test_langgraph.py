@@ -160,6 +160,12 @@ async def test_random_operations_match_sqlite(store, other, request):
             newest = [each.checkpoint["id"] for each in await listed(saver, where, limit=30)]
             assert newest == [each.checkpoint["id"] for each in expected[:30]]
 
+        await saver.aprune(["a"])
+        namespaces = {each.config["checkpoint_ns"] for each in expected}
+        assert len(await listed(saver, where)) == len(namespaces)
+        for latest in (config("a", None, namespace) for namespace in namespaces):
+            assert await savers[0].aget_tuple(latest) == await sqlite.aget_tuple(latest)
+
 
 async def test_awkward_values_survive(store, other):
     values = {"nan": float("nan"), "nul": "\0", "bytes": b"\xff", "large": b"\xff" * 5000}
@@ -171,6 +177,18 @@ async def test_awkward_values_survive(store, other):
     assert type(found.checkpoint["channel_values"]["bytes"]) is bytes
     assert repr(found.metadata) == repr({"m": AWKWARD})
     assert found.pending_writes == [("\0", "\0\ud83d", b"")]
+
+
+async def test_writes_long_before_their_checkpoint_and_a_clock_that_went_back(native):
+    saver = CheckpointSaver(native)
+    for number in range(60):
+        await saver.aput_writes(config(checkpoint_id="000099"), [("x", number)], f"{number:02}")
+    await put(saver, 99)
+    for number in range(60):
+        await put(saver, number)
+    latest = await CheckpointSaver(native).aget_tuple(config())
+    assert latest.checkpoint["id"] == "000099"
+    assert [write[2] for write in latest.pending_writes] == [*range(60)]
 
 
 async def test_a_thread_id_may_be_any_object_with_a_str(native):
@@ -199,7 +217,7 @@ async def test_a_serializer_that_encrypts_hides_every_value(native):
 
 async def test_a_transcript_channel_is_refused(native):
     class State(TypedDict):
-        messages: Annotated[list, TranscriptChannel()]
+        messages: Annotated[list, TranscriptChannel(list)]
 
     with pytest.raises(TypeError, match="does not store transcripts"):
         await one_node(State, answer).compile(CheckpointSaver(native)).ainvoke(ask(0), config())

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -79,11 +79,10 @@ class Log:
                 return await work(reader)
         return None
 
-    @contextlib.asynccontextmanager
-    async def writing(self) -> AsyncIterator[SessionHandle]:
-        """A write handle. Leaving the block makes its appends durable, even if cancelled."""
+    async def write(self, work: Callable[[SessionHandle], Awaitable[T]]) -> T:
+        """Run `work` on a write handle. Its appends are durable afterwards, even if cancelled."""
         async with self._turn(), await self._claim() as writer:
-            yield writer
+            return await work(writer)
 
     async def rewrite(
         self, rewritten: Callable[[SessionHandle], Awaitable[list[SessionEvent] | None]]
@@ -108,9 +107,13 @@ class Log:
     def _turn(self) -> Turn:
         return Turn((self.store, self.id))
 
-    def _claim(self) -> Awaitable[SessionHandle]:
-        header = new_header(self.id, key=self._key)
-        return self.store.open(self.id, "write", wait=WAIT_SECONDS, create=header)
+    async def _claim(self) -> SessionHandle:
+        try:
+            # Most writes find their session, and need not pay for a header.
+            return await self.store.open(self.id, "write", wait=WAIT_SECONDS)
+        except SessionPersistenceNotFoundError:
+            header = new_header(self.id, key=self._key)
+        return await self.store.open(self.id, "write", wait=WAIT_SECONDS, create=header)
 
 
 async def uninterrupted(work: Awaitable[None]) -> None:

@@ -62,7 +62,7 @@ class Views(Generic[V]):
         return await log.read(lambda reader: run(self._new_view(reader)))
 
     async def write(
-        self, log: Log, writer: SessionHandle, make: Callable[[V], Awaitable[list[SessionEvent]]]
+        self, log: Log, make: Callable[[V], Awaitable[list[SessionEvent]]], writer: SessionHandle
     ) -> None:
         """Store the events that `make` derives from a view, and close `writer`."""
 

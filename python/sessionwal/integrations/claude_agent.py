@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import claude_agent_sdk
@@ -46,8 +47,7 @@ class SessionStore(claude_agent_sdk.SessionStore):
         log = self._log(key)
         batch = [(_uuid_of(entry), to_json(entry)) for entry in entries]
         if batch:
-            async with log.writing() as writer:
-                await self._transcripts.write(log, writer, lambda known: known.events(key, batch))
+            await log.write(partial(self._transcripts.write, log, lambda t: t.events(key, batch)))
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         """The transcript, or `None` if there is none."""

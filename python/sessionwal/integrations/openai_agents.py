@@ -64,25 +64,31 @@ class Session:
         """Add all of `items` durably, or none."""
         texts = [to_json(item) for item in items]
         if texts:
-            async with self._log.writing() as writer:
-                await writer.append(
-                    [new_event(_ITEM, seq, text) for seq, text in enumerate(texts, writer.next_seq)]
-                )
+            await self._log.write(
+                lambda writer: writer.append(_item_events(texts, writer.next_seq))
+            )
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Remove and return the latest item. Its bytes stay in the log until `clear_session`."""
-        async with self._log.writing() as writer:
-            events = await _last_items(writer, 2)
-            if not events:
-                return None
-            item: TResponseInputItem = json.loads(events.pop()["data"])
-            remaining = events[0]["seq"] if events else -1
-            await writer.append([new_event(_POP, writer.next_seq, remaining)])
-            return item
+        return await self._log.write(_pop)
 
     async def clear_session(self) -> None:
         """Erase the conversation."""
         await self._log.delete()
+
+
+def _item_events(texts: list[str], first_seq: int) -> list[SessionEvent]:
+    return [new_event(_ITEM, seq, text) for seq, text in enumerate(texts, first_seq)]
+
+
+async def _pop(writer: SessionHandle) -> TResponseInputItem | None:
+    events = await _last_items(writer, 2)
+    if not events:
+        return None
+    item: TResponseInputItem = json.loads(events.pop()["data"])
+    remaining = events[0]["seq"] if events else -1
+    await writer.append([new_event(_POP, writer.next_seq, remaining)])
+    return item
 
 
 async def _decoded(events: list[SessionEvent]) -> list[TResponseInputItem]:

@@ -1,7 +1,7 @@
 """Stores records, with one claim and one sync for those of a thread that arrive together."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 
 from sessionwal import SessionEvent, SessionHandle
 
@@ -32,12 +32,15 @@ class Appender:
 
     async def _carry(self, log: Log, record: Record, key: Hashable) -> None:
         riders = self._boarding[key] = []
+
+        def depart(writer: SessionHandle) -> Awaitable[None]:
+            del self._boarding[key]
+            others = [other for other, stored in riders if not stored.cancelled()]
+            return self._write(log, writer, [record, *others])
+
         succeeded = False
         try:
-            async with log.writing() as writer:
-                del self._boarding[key]
-                others = [other for other, stored in riders if not stored.cancelled()]
-                await self._write(log, writer, [record, *others])
+            await log.write(depart)
             succeeded = True
         finally:
             if self._boarding.get(key) is riders:
@@ -53,7 +56,7 @@ class Appender:
         first = writer.next_seq
         ends_period = first % SUMMARY_PERIOD + len(records) >= SUMMARY_PERIOD
         if ends_period or any(record.needs_blobs() for record in records):
-            await self._threads.write(log, writer, extend)
+            await self._threads.write(log, extend, writer)
         else:
             await writer.append(
                 [

@@ -161,8 +161,8 @@ class CheckpointSaver(BlockingMethods):
         source_log, log = self._log(source_thread_id), self._log(target_thread_id)
         source = await source_log.read(_rewrites.whole_thread)
         if source is not None and source_log.id != log.id:
-            async with log.writing() as writer:
-                await self._threads.write(log, writer, partial(_rewrites.carry_over, source))
+            copy = partial(_rewrites.carry_over, source)
+            await log.write(partial(self._threads.write, log, copy))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         """Erase all but each namespace's latest checkpoint, or with `"delete"` whole threads."""
