@@ -42,6 +42,8 @@ class Appender:
         """Capture a batch. The caller must `wait` for the result, unless it is `None`."""
         with self._lock:
             held, writer = self.held, self._writer
+            if not held and writer.try_append(events):
+                return None
             seq = held[-1].seqs.stop if held else writer.length
             data, count = _checks.batch(self._codec, self._session_id, events, seq)
             if not (held and count) and writer.append(data, count, not count):

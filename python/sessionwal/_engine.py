@@ -6,6 +6,9 @@ the future on the calling loop. Every failure comes through the future, as an ex
 its own. Cancelling the future drops the waiter and never the work, and a writer that reaches no
 waiter is released. An engine is bound to no loop or thread, and holds no thread or descriptor until
 its first operation.
+
+A future need only be awaitable and have `done`, `result`, `exception`, `cancel`, `get_loop` and
+`add_done_callback`: the native engine's is no `asyncio.Future`.
 """
 
 from asyncio import Future
@@ -99,6 +102,12 @@ class Writer(Protocol):
 
         Never blocks. Raises `SessionOwnershipLostError`, also for the empty batch, which stores
         nothing. A sync of what is queued starts within 200 ms.
+        """
+
+    def try_append(self, events: object) -> bool:
+        """A short cut: check, encode and queue a small, plain batch, all in one step.
+
+        It only gives up, with `False` and no effect, and the facade then finds out why.
         """
 
     def room(self) -> Future[None]:

@@ -1,10 +1,11 @@
 """The native engine: the compiled core, and its tie to each event loop."""
 
 import asyncio
+import contextvars
 import os
 import warnings
 import weakref
-from typing import Any, Self
+from typing import Self
 
 from . import _core
 from ._engine import Info
@@ -21,16 +22,16 @@ _ports = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_ports.clear)
 
 
-def new_waiter() -> tuple[_core.Port, asyncio.Future[Any]]:
-    """The core calls this for each operation."""
-    loop = asyncio.get_running_loop()
+def port_of(loop: asyncio.AbstractEventLoop) -> _core.Port:
+    """The core calls this to reach a loop."""
     known = _ports.get(loop)
     port = None if known is None else known()
     if port is None:
         port = _core.Port()
-        loop.add_reader(port.fileno(), port.drain)
+        # In a context of its own, which keeps nothing of the first caller's alive.
+        contextvars.Context().run(loop.add_reader, port.fileno(), port.drain)
         _ports[loop] = weakref.ref(port)
-    return port, asyncio.Future(loop=loop)
+    return port
 
 
 def warn_of_relayed_filesystem() -> None:

@@ -16,7 +16,7 @@ from ._lifetime import Lifetime
 from ._reader import Reader
 from ._types import SessionAccess, SessionSnapshot, StoreStats
 from ._vocabulary import Vocabulary
-from ._waiting import to_the_end, until_unowned
+from ._waiting import all_ended, to_the_end, until_unowned
 
 
 class SessionPersistence:
@@ -176,7 +176,7 @@ class SessionPersistence:
     async def close(self) -> None:
         """Close every handle and stop the store's threads. Failures come as an `ExceptionGroup`."""
         closes = {handle: handle._begin_close() for handle in self._lifetime.refuse_more()}
-        await to_the_end(asyncio.gather(self._lifetime.shut_down(), _all_settled(closes)))
+        await to_the_end(_all_settled(closes, self._lifetime.shut_down()))
         _raise_failures("close", closes)
 
     def stats(self) -> StoreStats:
@@ -242,9 +242,8 @@ async def _claimed(claiming: asyncio.Future[Writer]) -> tuple[Info, Writer]:
 _Outcomes = Mapping[SessionHandle, asyncio.Future[None] | None]
 
 
-def _all_settled(outcomes: _Outcomes) -> asyncio.Future[Any]:
-    started = [outcome for outcome in outcomes.values() if outcome is not None]
-    return asyncio.gather(*started, return_exceptions=True)
+def _all_settled(outcomes: _Outcomes, *others: asyncio.Future[None]) -> asyncio.Future[None]:
+    return all_ended([*others, *(outcome for outcome in outcomes.values() if outcome is not None)])
 
 
 def _raise_failures(action: str, outcomes: _Outcomes) -> None:

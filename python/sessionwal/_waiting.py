@@ -14,6 +14,25 @@ _RETRY_SECONDS_MIN = 0.001
 _RETRY_SECONDS_MAX = 0.02
 
 
+def all_ended(works: list[asyncio.Future[Any]]) -> asyncio.Future[None]:
+    """Resolves when each of `works` has ended, in any way. Cancelling it cancels none of them."""
+    ended = asyncio.get_running_loop().create_future()
+    left = len(works)
+
+    def count(work: asyncio.Future[Any]) -> None:
+        nonlocal left
+        work.exception()  # Counts as heard, even if the waiter has left.
+        left -= 1
+        if not left and not ended.done():
+            ended.set_result(None)
+
+    for work in works:
+        work.add_done_callback(count)
+    if not works:
+        ended.set_result(None)
+    return ended
+
+
 async def to_the_end(
     work: asyncio.Future[T], undo: Callable[[T], asyncio.Future[Any]] | None = None
 ) -> T:
@@ -23,10 +42,8 @@ async def to_the_end(
     """
     cancelled: asyncio.CancelledError | None = None
     while not work.done():
-        woken = work.get_loop().create_future()
-        work.add_done_callback(lambda _, woken=woken: woken.done() or woken.set_result(None))  # type: ignore[misc]
         try:
-            await woken
+            await all_ended([work])
         except asyncio.CancelledError as error:
             cancelled = error
     if cancelled is None:

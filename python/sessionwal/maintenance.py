@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from . import _checks
+from ._errors import SessionPersistenceCorruptionError
 from ._native import NativeEngine
 from ._store import SessionPersistence
 from ._types import SessionEvent, SessionHeader
@@ -89,9 +90,13 @@ async def inspect(
         match found:
             case ("head", header, inherited):
                 yield Head(engine.codec.decode(header), inherited)
-            case ("events", events):
-                for piece in events.decode():
-                    yield Intact(piece)
+            case ("events", seq, stop, events):
+                try:
+                    for piece in events.decode():
+                        yield Intact(piece)
+                        seq += len(piece)
+                except SessionPersistenceCorruptionError as error:
+                    yield Damage(error.path, error.offset, seq, stop)
             case ("damage", *place):
                 yield Damage(*place)
             case ("torn", *place):

@@ -35,6 +35,9 @@ class Writer:
         ledger.locked(ledger.append, claim, rows, len(events))
         return fits
 
+    def try_append(self, events: object) -> bool:
+        return False
+
     def room(self) -> asyncio.Future[None]:
         return self._wait_for(self._ledger.room)
 

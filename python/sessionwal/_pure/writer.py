@@ -238,6 +238,9 @@ class PureWriter:
     def length(self) -> int:
         return self._session.position.length
 
+    def try_append(self, events: object) -> bool:
+        return False
+
     def room(self) -> Future[None]:
         return self._session.writers.room(self._session)
 

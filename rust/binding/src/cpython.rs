@@ -1,9 +1,13 @@
 //! The calls into CPython that PyO3 has no safe form of.
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
 use pyo3::ffi;
+use pyo3::panic::PanicException;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyString};
+use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 
 /// A `str` from UTF-8 that may hold lone surrogates.
 pub fn text<'py>(py: Python<'py>, utf8: &[u8]) -> PyResult<Bound<'py, PyAny>> {
@@ -34,4 +38,47 @@ pub fn without_collector<T>(_attached: Python<'_>, build: impl FnOnce() -> T) ->
         unsafe { ffi::PyGC_Enable() };
     }
     built
+}
+
+/// Walks containers without counting references, which under the stable ABI costs two calls an item.
+#[derive(Clone, Copy)]
+pub struct Frozen<'py>(PhantomData<Python<'py>>);
+
+impl<'py> Frozen<'py> {
+    /// # Safety
+    ///
+    /// No container may change while this is in use: the thread must stay attached, with the
+    /// collector off, and run no Python code.
+    pub unsafe fn new(py: Python<'py>) -> Self {
+        // PyO3 looks at this type whenever a call fails, and detaches when it first makes it.
+        py.get_type::<PanicException>();
+        Self(PhantomData)
+    }
+
+    pub fn items<'a, 'b>(
+        self,
+        list: &'a Bound<'b, PyList>,
+    ) -> impl ExactSizeIterator<Item = Borrowed<'a, 'b, PyAny>> {
+        // SAFETY: the list does not change, so the index is within it and it keeps the item alive.
+        let item = |index| unsafe {
+            Borrowed::from_ptr(list.py(), ffi::PyList_GetItem(list.as_ptr(), index))
+        };
+        (0..list.len() as ffi::Py_ssize_t).map(item)
+    }
+
+    /// The first `len` pairs.
+    pub fn pairs<'a, 'b>(
+        self,
+        map: &'a Bound<'b, PyDict>,
+        len: u32,
+    ) -> impl Iterator<Item = (Borrowed<'a, 'b, PyAny>, Borrowed<'a, 'b, PyAny>)> {
+        let (mut position, mut key, mut value) = (0, null_mut(), null_mut());
+        // SAFETY: the dict does not change, so it keeps what `PyDict_Next` points to alive.
+        (0..len).map_while(move |_| unsafe {
+            let found =
+                ffi::PyDict_Next(map.as_ptr(), &raw mut position, &raw mut key, &raw mut value)
+                    != 0;
+            found.then(|| (Borrowed::from_ptr(map.py(), key), Borrowed::from_ptr(map.py(), value)))
+        })
+    }
 }

@@ -1,24 +1,17 @@
 //! MessagePack to Python values. The bytes come from a disk, so no length in them is trusted.
 
-use std::sync::Mutex;
+use std::ops::Range;
 
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString};
+use pyo3::types::{IntoPyDict, PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList};
 use rmp::Marker;
 
-use crate::{BIG_INT, NESTING_MAX, cpython, objects};
+use crate::strings::{self, Strings};
+use crate::{BIG_INT, NESTING_MAX, cpython, envelope, objects};
 
 /// A piece of a read ends after this many values, a few milliseconds' worth.
 const PIECE_VALUES: usize = 20_000;
-const CACHED_BYTES_MAX: usize = 31;
-const CACHE_SLOTS: usize = 2048;
-
-type Slot = Option<(Box<[u8]>, Py<PyAny>)>;
-
-/// Short strings, keys above all, recur. A cached one costs no allocation and has its hash.
-static STRINGS: Mutex<Vec<Slot>> = Mutex::new(Vec::new());
 
 pub fn malformed() -> PyErr {
     PyValueError::new_err("the bytes are not a value that sessionwal stores")
@@ -27,13 +20,7 @@ pub fn malformed() -> PyErr {
 /// Decodes exactly one value.
 #[pyfunction]
 pub fn decode<'py>(py: Python<'py>, data: &[u8]) -> PyResult<Bound<'py, PyAny>> {
-    let decoded = with_decoder(py, data, |decoder| {
-        let value = decoder.value(NESTING_MAX)?;
-        if decoder.rest.is_empty() { Ok(value) } else { Err(malformed()) }
-    });
-    // A UnicodeDecodeError would carry the content.
-    decoded
-        .map_err(|error| if error.is_instance_of::<PyValueError>(py) { malformed() } else { error })
+    with_decoder(py, data, |decoder| decoder.value(NESTING_MAX).filter(|_| decoder.rest.is_empty()))
 }
 
 /// Decodes some events from the front of `bytes`, and moves `bytes` and `seqs` past them.
@@ -42,90 +29,85 @@ pub fn decode<'py>(py: Python<'py>, data: &[u8]) -> PyResult<Bound<'py, PyAny>> 
 pub fn piece<'py>(
     py: Python<'py>,
     bytes: &mut &[u8],
-    seqs: &mut std::ops::Range<u64>,
+    seqs: &mut Range<u64>,
 ) -> PyResult<Bound<'py, PyList>> {
     let events = PyList::empty(py);
     *bytes = with_decoder(py, bytes, |decoder| {
         while !seqs.is_empty() && decoder.values < PIECE_VALUES {
             let event = decoder.value(NESTING_MAX)?;
             let is_last = seqs.start + 1 == seqs.end;
-            if !is_event(&event, seqs.start)? || is_last && !decoder.rest.is_empty() {
-                return Err(malformed());
+            if !decoder.check(envelope::is_event(&event, seqs.start))?
+                || is_last && !decoder.rest.is_empty()
+            {
+                return None;
             }
-            events.append(event)?;
+            decoder.check(events.append(event))?;
             seqs.start += 1;
         }
-        Ok(decoder.rest)
+        Some(decoder.rest)
     })?;
     Ok(events)
-}
-
-fn is_event(value: &Bound<'_, PyAny>, seq: u64) -> PyResult<bool> {
-    let (py, Ok(event)) = (value.py(), value.cast_exact::<PyDict>()) else { return Ok(false) };
-    let has_seq = |given: Bound<'_, PyAny>| {
-        given.is_exact_instance_of::<PyInt>() && given.extract().ok() == Some(seq)
-    };
-    Ok(event.get_item(intern!(py, "seq"))?.is_some_and(has_seq)
-        && event
-            .get_item(intern!(py, "type"))?
-            .is_some_and(|kind| kind.is_exact_instance_of::<PyString>()))
 }
 
 fn with_decoder<'py, 'data, T>(
     py: Python<'py>,
     data: &'data [u8],
-    decode: impl FnOnce(&mut Decoder<'py, 'data, '_>) -> PyResult<T>,
+    decode: impl FnOnce(&mut Decoder<'py, 'data, '_>) -> Option<T>,
 ) -> PyResult<T> {
-    // Never waited for: its holder may be this thread, or one that a fork has left behind.
-    let mut cache = STRINGS.try_lock().ok();
-    cache.iter_mut().for_each(|cache| cache.resize_with(CACHE_SLOTS, || None));
-    let strings = cache.as_mut().map_or(&mut [][..], |cache| cache);
-    let mut decoder = Decoder { py, rest: data, strings, items: Vec::new(), values: 0 };
-    cpython::without_collector(py, || decode(&mut decoder))
+    strings::with_cache(|strings| {
+        let mut decoder =
+            Decoder { py, rest: data, strings, items: Vec::new(), values: 0, error: None };
+        let decoded = cpython::without_collector(py, || decode(&mut decoder));
+        // A UnicodeDecodeError is a ValueError, and would carry the content.
+        let other_error = decoder.error.filter(|error| !error.is_instance_of::<PyValueError>(py));
+        decoded.ok_or_else(|| other_error.unwrap_or_else(malformed))
+    })
 }
 
+/// Its methods give `None` for any failure, which unlike a `PyResult` is returned in a register.
 struct Decoder<'py, 'data, 'cache> {
     py: Python<'py>,
     rest: &'data [u8],
-    strings: &'cache mut [Slot],
+    strings: Strings<'cache>,
     /// The items of the lists that are being decoded.
     items: Vec<Bound<'py, PyAny>>,
     values: usize,
+    /// What Python raised, if that was the failure.
+    error: Option<PyErr>,
 }
 
 impl<'py, 'data> Decoder<'py, 'data, '_> {
-    fn value(&mut self, nesting_left: usize) -> PyResult<Bound<'py, PyAny>> {
+    fn value(&mut self, nesting_left: usize) -> Option<Bound<'py, PyAny>> {
         let py = self.py;
-        let signed = |number: i64| Ok(PyInt::new(py, number).into_any());
+        let signed = |number: i64| Some(PyInt::new(py, number).into_any());
         self.values += 1;
-        match Marker::from_u8(u8::from_be_bytes(self.array()?)) {
-            Marker::FixStr(len) => self.text(len.into()),
-            Marker::Str8 => self.len::<1>().and_then(|len| self.text(len)),
-            Marker::Str16 => self.len::<2>().and_then(|len| self.text(len)),
-            Marker::Str32 => self.len::<4>().and_then(|len| self.text(len)),
+        match self.marker()? {
+            marker @ (Marker::FixStr(_) | Marker::Str8 | Marker::Str16 | Marker::Str32) => {
+                self.utf8(marker).and_then(|utf8| self.text(utf8))
+            }
             Marker::FixMap(len) => self.map(len.into(), nesting_left),
             Marker::Map16 => self.len::<2>().and_then(|len| self.map(len, nesting_left)),
             Marker::Map32 => self.len::<4>().and_then(|len| self.map(len, nesting_left)),
             Marker::FixArray(len) => self.list(len.into(), nesting_left),
             Marker::Array16 => self.len::<2>().and_then(|len| self.list(len, nesting_left)),
             Marker::Array32 => self.len::<4>().and_then(|len| self.list(len, nesting_left)),
-            Marker::Null => Ok(py.None().into_bound(py)),
-            Marker::True => Ok(PyBool::new(py, true).to_owned().into_any()),
-            Marker::False => Ok(PyBool::new(py, false).to_owned().into_any()),
+            Marker::Null => Some(py.None().into_bound(py)),
+            Marker::True => Some(PyBool::new(py, true).to_owned().into_any()),
+            Marker::False => Some(PyBool::new(py, false).to_owned().into_any()),
             Marker::FixPos(number) => signed(number.into()),
             Marker::FixNeg(number) => signed(number.into()),
             Marker::U8 => signed(u8::from_be_bytes(self.array()?).into()),
             Marker::U16 => signed(u16::from_be_bytes(self.array()?).into()),
             Marker::U32 => signed(u32::from_be_bytes(self.array()?).into()),
-            Marker::U64 => Ok(PyInt::new(py, u64::from_be_bytes(self.array()?)).into_any()),
+            Marker::U64 => Some(PyInt::new(py, u64::from_be_bytes(self.array()?)).into_any()),
             Marker::I8 => signed(i8::from_be_bytes(self.array()?).into()),
             Marker::I16 => signed(i16::from_be_bytes(self.array()?).into()),
             Marker::I32 => signed(i32::from_be_bytes(self.array()?).into()),
             Marker::I64 => signed(i64::from_be_bytes(self.array()?)),
-            Marker::F64 => match f64::from_be_bytes(self.array()?) {
-                real if real.is_finite() => Ok(PyFloat::new(py, real).into_any()),
-                _ => Err(malformed()),
-            },
+            Marker::F64 => {
+                let real = f64::from_be_bytes(self.array()?);
+                real.is_finite().then(|| PyFloat::new(py, real).into_any())
+            }
             Marker::Bin8 => self.len::<1>().and_then(|len| self.binary(len)),
             Marker::Bin16 => self.len::<2>().and_then(|len| self.binary(len)),
             Marker::Bin32 => self.len::<4>().and_then(|len| self.binary(len)),
@@ -137,78 +119,82 @@ impl<'py, 'data> Decoder<'py, 'data, '_> {
             Marker::Ext8 => self.len::<1>().and_then(|len| self.big_int(len)),
             Marker::Ext16 => self.len::<2>().and_then(|len| self.big_int(len)),
             Marker::Ext32 => self.len::<4>().and_then(|len| self.big_int(len)),
-            Marker::F32 | Marker::Reserved => Err(malformed()),
+            Marker::F32 | Marker::Reserved => None,
         }
     }
 
-    fn take(&mut self, len: usize) -> PyResult<&'data [u8]> {
-        self.rest.split_off(..len).ok_or_else(malformed)
+    fn check<T>(&mut self, result: PyResult<T>) -> Option<T> {
+        result.map_err(|error| self.error = Some(error)).ok()
     }
 
-    fn array<const N: usize>(&mut self) -> PyResult<[u8; N]> {
-        self.take(N)?.try_into().map_err(|_| malformed())
+    fn marker(&mut self) -> Option<Marker> {
+        self.rest.split_off_first().copied().map(Marker::from_u8)
     }
 
-    fn len<const N: usize>(&mut self) -> PyResult<usize> {
-        Ok(self.array::<N>()?.into_iter().fold(0, |len, digit| len << 8 | usize::from(digit)))
+    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.rest.split_off(..N)?.try_into().ok()
     }
 
-    fn text(&mut self, len: usize) -> PyResult<Bound<'py, PyAny>> {
-        let (py, utf8) = (self.py, self.take(len)?);
-        let slot = (len <= CACHED_BYTES_MAX).then(|| slot_of(utf8));
-        match slot.and_then(|slot| self.strings.get_mut(slot)) {
-            Some(Some((cached, text))) if **cached == *utf8 => Ok(text.bind(py).clone()),
-            Some(slot) => cpython::text(py, utf8)
-                .inspect(|text| *slot = Some((utf8.into(), text.clone().unbind()))),
-            None => cpython::text(py, utf8),
-        }
+    fn len<const N: usize>(&mut self) -> Option<usize> {
+        Some(self.array::<N>()?.into_iter().fold(0, |len, digit| len << 8 | usize::from(digit)))
     }
 
-    fn map(&mut self, len: usize, nesting_left: usize) -> PyResult<Bound<'py, PyAny>> {
-        let nesting_left = nesting_left.checked_sub(1).ok_or_else(malformed)?;
+    #[inline]
+    fn utf8(&mut self, marker: Marker) -> Option<&'data [u8]> {
+        let len = match marker {
+            Marker::FixStr(len) => len.into(),
+            Marker::Str8 => self.len::<1>()?,
+            Marker::Str16 => self.len::<2>()?,
+            Marker::Str32 => self.len::<4>()?,
+            _ => return None,
+        };
+        self.rest.split_off(..len)
+    }
+
+    fn text(&mut self, utf8: &[u8]) -> Option<Bound<'py, PyAny>> {
+        let cached = self.strings.get(self.py, utf8).cloned();
+        cached.or_else(|| self.check(cpython::text(self.py, utf8)))
+    }
+
+    fn map(&mut self, len: usize, nesting_left: usize) -> Option<Bound<'py, PyAny>> {
+        let nesting_left = nesting_left.checked_sub(1)?;
         let map = PyDict::new(self.py);
         for _ in 0..len {
-            let key = self.value(0)?.cast_into_exact::<PyString>().map_err(|_| malformed())?;
-            map.set_item(key, self.value(nesting_left)?)?;
+            let key = self.marker().and_then(|marker| self.utf8(marker))?;
+            let value = self.value(nesting_left)?;
+            let stored = match self.strings.get(self.py, key) {
+                Some(key) => map.set_item(key, value),
+                None => cpython::text(self.py, key).and_then(|key| map.set_item(key, value)),
+            };
+            self.check(stored)?;
         }
-        Ok(map.into_any())
+        Some(map.into_any())
     }
 
-    fn list(&mut self, len: usize, nesting_left: usize) -> PyResult<Bound<'py, PyAny>> {
-        let nesting_left = nesting_left.checked_sub(1).ok_or_else(malformed)?;
-        let first = self.items.len();
+    fn list(&mut self, len: usize, nesting_left: usize) -> Option<Bound<'py, PyAny>> {
+        let (nesting_left, first) = (nesting_left.checked_sub(1)?, self.items.len());
         for _ in 0..len {
             let item = self.value(nesting_left)?;
             self.items.push(item);
         }
-        Ok(PyList::new(self.py, self.items.drain(first..))?.into_any())
+        let list = PyList::new(self.py, self.items.drain(first..));
+        self.check(list).map(Bound::into_any)
     }
 
-    fn binary(&mut self, len: usize) -> PyResult<Bound<'py, PyAny>> {
-        objects::binary_type(self.py)?.call1((PyBytes::new(self.py, self.take(len)?),))
+    #[cold]
+    fn binary(&mut self, len: usize) -> Option<Bound<'py, PyAny>> {
+        let bytes = PyBytes::new(self.py, self.rest.split_off(..len)?);
+        self.check(objects::binary_type(self.py).and_then(|binary| binary.call1((bytes,))))
     }
 
-    fn big_int(&mut self, len: usize) -> PyResult<Bound<'py, PyAny>> {
-        if i8::from_be_bytes(self.array()?) != BIG_INT {
-            return Err(malformed());
-        }
-        let signed = [("signed", true)].into_py_dict(self.py)?;
-        self.py.get_type::<PyInt>().call_method(
-            "from_bytes",
-            (self.take(len)?, "big"),
-            Some(&signed),
-        )
+    #[cold]
+    fn big_int(&mut self, len: usize) -> Option<Bound<'py, PyAny>> {
+        let digits = self
+            .array()
+            .filter(|&kind| i8::from_be_bytes(kind) == BIG_INT)
+            .and(self.rest.split_off(..len))?;
+        let (int, signed) =
+            (self.py.get_type::<PyInt>(), self.check([("signed", true)].into_py_dict(self.py))?);
+        self.check(int.call_method("from_bytes", (digits, "big"), Some(&signed)))
     }
-}
-
-/// A collision costs a cache miss and no more, so the hash can be a weak one.
-fn slot_of(utf8: &[u8]) -> usize {
-    let word = |bytes: &[u8]| bytes.iter().fold(0, |word, &byte| word << 8 | u64::from(byte));
-    let mixed = match (utf8.first_chunk(), utf8.last_chunk()) {
-        (Some(&first), Some(&last)) => {
-            u64::from_le_bytes(first) ^ u64::from_be_bytes(last).rotate_left(5)
-        }
-        _ => word(utf8),
-    };
-    (mixed.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 40) as usize % CACHE_SLOTS
 }

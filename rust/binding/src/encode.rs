@@ -1,23 +1,23 @@
 //! Plain Python values to MessagePack. It only gives up on others: `_values.py` says why.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
 
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{
+    IntoPyDict, PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple, PyType,
+};
 use rmp::encode as put;
 
+use crate::cpython::Frozen;
 use crate::{BIG_INT, NESTING_MAX, cpython, measure, objects};
 
 /// A larger batch is measured first, so that one past its limit is refused without being built.
 const UNMEASURED_BYTES_MAX: usize = 4 << 20;
+const KEPT_BYTES_MAX: usize = 512 << 10;
 
-enum Stop {
-    GiveUp,
-    Raise(PyErr),
-}
-
-impl From<PyErr> for Stop {
-    fn from(error: PyErr) -> Self {
-        Self::Raise(error)
-    }
+thread_local! {
+    static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
 /// Encodes `values` end to end, or gives `None` if one is not plain or passes a limit.
@@ -27,128 +27,171 @@ pub fn encode<'py>(
     value_bytes_max: usize,
     bytes_max: usize,
 ) -> PyResult<Option<Bound<'py, PyBytes>>> {
-    let mut encoded = encode_within(values, value_bytes_max, bytes_max.min(UNMEASURED_BYTES_MAX));
-    if matches!(encoded, Err(Stop::GiveUp)) && measure::may_fit(values, value_bytes_max, bytes_max)
-    {
-        encoded = encode_within(values, value_bytes_max, bytes_max);
-    }
-    match encoded {
-        Ok(bytes) => Ok(Some(PyBytes::new(values.py(), &bytes))),
-        Err(Stop::GiveUp) => Ok(None),
-        Err(Stop::Raise(error)) => Err(error),
+    let copy = |bytes: &[u8]| PyBytes::new(values.py(), bytes);
+    match within(values, value_bytes_max, bytes_max.min(UNMEASURED_BYTES_MAX), copy)? {
+        None if measure::may_fit(values, value_bytes_max, bytes_max) => {
+            within(values, value_bytes_max, bytes_max, copy)
+        }
+        encoded => Ok(encoded),
     }
 }
 
-fn encode_within(
+/// Lends the encoding of plain values that are far below every limit.
+pub fn with_small<T>(
+    values: &Bound<'_, PyList>,
+    take: impl FnOnce(&[u8]) -> T,
+) -> PyResult<Option<T>> {
+    within(values, UNMEASURED_BYTES_MAX, UNMEASURED_BYTES_MAX, take)
+}
+
+fn within<T>(
     values: &Bound<'_, PyList>,
     value_bytes_max: usize,
     bytes_max: usize,
-) -> Result<Vec<u8>, Stop> {
-    let mut encoder = Encoder { out: put::ByteBuf::with_capacity(4096), len_max: 0 };
-    for value in values {
-        encoder.len_max = bytes_max.min(encoder.out.as_slice().len() + value_bytes_max);
-        encoder.value(&value, NESTING_MAX)?;
-        encoder.fits(0)?;
+    take: impl FnOnce(&[u8]) -> T,
+) -> PyResult<Option<T>> {
+    let (out, binary) = (put::ByteBuf::from_vec(BUFFER.take()), objects::binary_type(values.py())?);
+    let mut encoder = Encoder { out, len_max: 0, binary, error: None };
+    let encoded = cpython::without_collector(values.py(), || {
+        // SAFETY: the encoder calls only C methods of the exact built-in types, and drops no
+        // reference but to what those give, so no Python code runs.
+        let frozen = unsafe { Frozen::new(values.py()) };
+        frozen.items(values).try_for_each(|value| {
+            encoder.len_max = bytes_max.min(encoder.out.as_slice().len() + value_bytes_max);
+            encoder.value(frozen, &value, NESTING_MAX)?;
+            encoder.fits(0).map(drop)
+        })
+    });
+    let mut bytes = encoder.out.into_vec();
+    let taken = encoded.map(|()| take(&bytes));
+    if bytes.capacity() <= KEPT_BYTES_MAX {
+        bytes.clear();
+        BUFFER.set(bytes);
     }
-    Ok(encoder.out.into_vec())
+    encoder.error.map_or(Ok(taken), Err)
 }
 
-/// Writing to a `ByteBuf` cannot fail, so those results are dropped.
-struct Encoder {
+/// Its methods give `None` when they give up. Writing to a `ByteBuf` cannot fail.
+struct Encoder<'a, 'py> {
     out: put::ByteBuf,
     len_max: usize,
+    binary: &'a Bound<'py, PyType>,
+    /// What Python raised, if that is why.
+    error: Option<PyErr>,
 }
 
-impl Encoder {
-    fn value(&mut self, value: &Bound<'_, PyAny>, nesting_left: usize) -> Result<(), Stop> {
+impl Encoder<'_, '_> {
+    #[inline(always)]
+    fn value(
+        &mut self,
+        frozen: Frozen<'_>,
+        value: &Bound<'_, PyAny>,
+        nesting_left: usize,
+    ) -> Option<()> {
         if let Ok(text) = value.cast_exact::<PyString>() {
-            return self.text(text);
-        }
-        if let Ok(integer) = value.cast_exact::<PyInt>() {
-            return self.integer(integer);
-        }
-        if let Ok(map) = value.cast_exact::<PyDict>() {
-            return self.map(map, nesting_left.checked_sub(1).ok_or(Stop::GiveUp)?);
-        }
-        if let Ok(list) = value.cast_exact::<PyList>() {
-            return self.array(list.iter(), nesting_left);
-        }
-        if let Ok(tuple) = value.cast_exact::<PyTuple>() {
-            return self.array(tuple.iter(), nesting_left);
-        }
-        if value.is_none() {
-            let _ = put::write_nil(&mut self.out);
-        } else if let Ok(flag) = value.cast_exact::<PyBool>() {
-            let _ = put::write_bool(&mut self.out, flag.is_true());
-        } else if let Ok(real) = value.cast_exact::<PyFloat>()
-            && real.value().is_finite()
-        {
-            let _ = put::write_f64(&mut self.out, real.value());
-        } else if value.get_type().is(objects::binary_type(value.py())?) {
-            let bytes = value.cast::<PyBytes>().map_err(PyErr::from)?.as_bytes();
-            self.fits(bytes.len())?;
-            let _ = put::write_bin(&mut self.out, bytes);
+            self.text(text)
+        } else if let Ok(integer) = value.cast_exact::<PyInt>() {
+            self.integer(integer)
         } else {
-            return Err(Stop::GiveUp);
+            self.other(frozen, value, nesting_left)
         }
-        Ok(())
+    }
+
+    fn other(
+        &mut self,
+        frozen: Frozen<'_>,
+        value: &Bound<'_, PyAny>,
+        nesting_left: usize,
+    ) -> Option<()> {
+        if let Ok(map) = value.cast_exact::<PyDict>() {
+            let (nesting_left, len) = (nesting_left.checked_sub(1)?, self.fits(map.len())?);
+            put::write_map_len(&mut self.out, len).ok()?;
+            frozen.pairs(map, len).try_for_each(|(key, value)| {
+                self.text(key.cast_exact::<PyString>().ok().as_deref()?)?;
+                self.value(frozen, &value, nesting_left)
+            })
+        } else if let Ok(list) = value.cast_exact::<PyList>() {
+            self.array(frozen, frozen.items(list), nesting_left)
+        } else if let Ok(tuple) = value.cast_exact::<PyTuple>() {
+            self.array(frozen, tuple.iter_borrowed(), nesting_left)
+        } else if value.is_none() {
+            put::write_nil(&mut self.out).ok()
+        } else if let Ok(flag) = value.cast_exact::<PyBool>() {
+            put::write_bool(&mut self.out, flag.is_true()).ok()
+        } else if let Ok(real) = value.cast_exact::<PyFloat>() {
+            put::write_f64(&mut self.out, Some(real.value()).filter(|real| real.is_finite())?).ok()
+        } else {
+            let bytes = value
+                .cast::<PyBytes>()
+                .ok()
+                .filter(|_| value.get_type().is(self.binary))?
+                .as_bytes();
+            self.fits(bytes.len())?;
+            put::write_bin(&mut self.out, bytes).ok()
+        }
+    }
+
+    fn array<'a, 'py: 'a>(
+        &mut self,
+        frozen: Frozen<'_>,
+        mut items: impl ExactSizeIterator<Item = Borrowed<'a, 'py, PyAny>>,
+        nesting_left: usize,
+    ) -> Option<()> {
+        let (nesting_left, len) = (nesting_left.checked_sub(1)?, self.fits(items.len())?);
+        put::write_array_len(&mut self.out, len).ok()?;
+        items.try_for_each(|item| self.value(frozen, &item, nesting_left))
     }
 
     /// `len`, if that many more bytes are within the limit.
-    fn fits(&self, len: usize) -> Result<u32, Stop> {
-        let fits = self.out.as_slice().len() + len <= self.len_max;
-        u32::try_from(len).ok().filter(|_| fits).ok_or(Stop::GiveUp)
+    fn fits(&self, len: usize) -> Option<u32> {
+        u32::try_from(len).ok().filter(|_| self.out.as_slice().len() + len <= self.len_max)
     }
 
-    fn text(&mut self, text: &Bound<'_, PyString>) -> Result<(), Stop> {
-        let with_surrogates;
-        let utf8 = match text.to_str() {
-            Ok(text) => text.as_bytes(),
-            Err(_) => {
-                with_surrogates = cpython::utf8(text)?;
-                with_surrogates.as_bytes()
-            }
-        };
+    fn check<T>(&mut self, result: PyResult<T>) -> Option<T> {
+        result.map_err(|error| self.error = Some(error)).ok()
+    }
+
+    #[inline(always)]
+    fn text(&mut self, text: &Bound<'_, PyString>) -> Option<()> {
+        match text.to_str() {
+            Ok(text) => self.utf8(text.as_bytes()),
+            Err(_) => self.text_with_surrogates(text),
+        }
+    }
+
+    #[cold]
+    fn text_with_surrogates(&mut self, text: &Bound<'_, PyString>) -> Option<()> {
+        self.check(cpython::utf8(text)).and_then(|utf8| self.utf8(utf8.as_bytes()))
+    }
+
+    #[inline(always)]
+    fn utf8(&mut self, utf8: &[u8]) -> Option<()> {
         let len = self.fits(utf8.len())?;
-        let _ = put::write_str_len(&mut self.out, len);
+        put::write_str_len(&mut self.out, len).ok()?;
         self.out.as_mut_vec().extend(utf8);
-        Ok(())
+        Some(())
     }
 
-    fn integer(&mut self, integer: &Bound<'_, PyInt>) -> Result<(), Stop> {
-        if let Ok(signed) = integer.extract() {
-            let _ = put::write_sint(&mut self.out, signed);
-        } else if let Ok(unsigned) = integer.extract() {
-            let _ = put::write_uint(&mut self.out, unsigned);
-        } else {
-            let len = self.fits(integer.call_method0("bit_length")?.extract::<usize>()? / 8 + 1)?;
-            let signed = [("signed", true)].into_py_dict(integer.py())?;
-            let bytes = integer.call_method("to_bytes", (len, "big"), Some(&signed))?;
-            let _ = put::write_ext_meta(&mut self.out, len, BIG_INT);
-            self.out.as_mut_vec().extend(bytes.extract::<&[u8]>().map_err(PyErr::from)?);
+    #[inline(always)]
+    fn integer(&mut self, integer: &Bound<'_, PyInt>) -> Option<()> {
+        match integer.extract() {
+            Ok(signed) => put::write_sint(&mut self.out, signed).ok().map(drop),
+            Err(_) => self.large_integer(integer),
         }
-        Ok(())
     }
 
-    fn map(&mut self, map: &Bound<'_, PyDict>, nesting_left: usize) -> Result<(), Stop> {
-        let len = self.fits(map.len())?;
-        let _ = put::write_map_len(&mut self.out, len);
-        for (key, value) in map {
-            self.text(key.cast_exact().map_err(|_| Stop::GiveUp)?)?;
-            self.value(&value, nesting_left)?;
+    #[cold]
+    fn large_integer(&mut self, integer: &Bound<'_, PyInt>) -> Option<()> {
+        if let Ok(unsigned) = integer.extract() {
+            return put::write_uint(&mut self.out, unsigned).ok().map(drop);
         }
-        Ok(())
-    }
-
-    fn array<'py>(
-        &mut self,
-        mut items: impl ExactSizeIterator<Item = Bound<'py, PyAny>>,
-        nesting_left: usize,
-    ) -> Result<(), Stop> {
-        let nesting_left = nesting_left.checked_sub(1).ok_or(Stop::GiveUp)?;
-        let len = self.fits(items.len())?;
-        let _ = put::write_array_len(&mut self.out, len);
-        // Exactly as many as were announced, even if a finalizer changes the list meanwhile.
-        (0..len).try_for_each(|_| self.value(&items.next().ok_or(Stop::GiveUp)?, nesting_left))
+        let bits: usize =
+            self.check(integer.call_method0("bit_length").and_then(|bits| bits.extract()))?;
+        let (len, signed) =
+            (self.fits(bits / 8 + 1)?, self.check([("signed", true)].into_py_dict(integer.py()))?);
+        let digits = self.check(integer.call_method("to_bytes", (len, "big"), Some(&signed)))?;
+        put::write_ext_meta(&mut self.out, len, BIG_INT).ok()?;
+        self.out.as_mut_vec().extend(digits.cast::<PyBytes>().ok()?.as_bytes());
+        Some(())
     }
 }

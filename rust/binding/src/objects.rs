@@ -51,12 +51,6 @@ pub fn info<'py>(py: Python<'py>, info: &Info) -> PyResult<Bound<'py, PyAny>> {
     named_tuple(py, (&INFO, "Info"), fields)
 }
 
-/// The running loop's port, and a new future on that loop.
-pub fn new_waiter(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-    static NEW_WAITER: PyOnceLock<Object> = PyOnceLock::new();
-    NEW_WAITER.import(py, "sessionwal._native", "new_waiter")?.call0()
-}
-
 pub fn errors(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     py.import("sessionwal._errors")
 }

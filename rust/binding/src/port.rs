@@ -1,68 +1,49 @@
 //! The completion queue: Rust threads push results, and one descriptor wakes the event loop.
 
 use std::collections::VecDeque;
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Arc;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex};
 
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyString;
-use sessionwal_core::disk::fork_count;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyString, PyWeakrefReference};
 use sessionwal_core::{Done, Error, Lock};
 
+use crate::future::Future;
+use crate::local::Local;
 use crate::objects::{self, Object};
-
-/// Drops its value only in the process that made it. A forked child leaks it instead: its threads
-/// are gone there, its mutexes may be held, and its locks are the parent's.
-pub struct Local<T> {
-    value: Option<T>,
-    forks: u64,
-}
-
-impl<T> Local<T> {
-    pub fn new(value: T) -> Self {
-        Self { value: Some(value), forks: fork_count() }
-    }
-
-    /// `None` in a forked child.
-    pub fn get(&self) -> Option<&T> {
-        self.value.as_ref().filter(|_| self.forks == fork_count())
-    }
-}
-
-impl<T> Drop for Local<T> {
-    fn drop(&mut self) {
-        if self.forks != fork_count() {
-            std::mem::forget(self.value.take());
-        }
-    }
-}
+use crate::wake::Wake;
 
 /// Gives the result, or the core's error.
 type Convert = Box<dyn FnOnce(Python<'_>) -> Result<PyResult<Object>, Error> + Send>;
 
-struct Completion {
-    future: Object,
+struct Waiter {
+    future: Py<Future>,
     session_id: Option<Py<PyString>>,
-    result: Convert,
 }
 
 struct Shared {
     /// `None` once the loop is gone.
-    queue: Lock<Option<VecDeque<Completion>>>,
+    queue: Lock<Option<Queue>>,
     /// Tickets keep this open, so its number is never reused under them.
     wake: Wake,
 }
 
+#[derive(Default)]
+struct Queue {
+    completions: VecDeque<(Waiter, Convert)>,
+    /// Whether the descriptor has been made readable. It stays so until the queue is empty.
+    signalled: bool,
+}
+
 impl Shared {
-    fn push(&self, completion: Completion) {
-        let mut queue = self.queue.lock();
-        let Some(waiting) = queue.as_mut() else { return };
-        waiting.push_back(completion);
-        let first = waiting.len() == 1;
-        drop(queue);
-        if first {
+    fn push(&self, waiter: Waiter, result: Convert) {
+        let mut guard = self.queue.lock();
+        let Some(queue) = guard.as_mut() else { return };
+        queue.completions.push_back((waiter, result));
+        let signalled = std::mem::replace(&mut queue.signalled, true);
+        drop(guard);
+        if !signalled {
             self.wake.signal();
         }
     }
@@ -86,7 +67,7 @@ impl Drop for Receiver {
 impl Port {
     #[new]
     fn new() -> PyResult<Self> {
-        let shared = Shared { queue: Lock::new(Some(VecDeque::new())), wake: Wake::new()? };
+        let shared = Shared { queue: Lock::new(Some(Queue::default())), wake: Wake::new()? };
         Ok(Self(Local::new(Receiver(Arc::new(shared)))))
     }
 
@@ -94,16 +75,24 @@ impl Port {
         Ok(self.shared(py)?.wake.reader.as_raw_fd())
     }
 
-    /// Settles the futures whose results have come.
+    /// Settles the futures whose results have come so far. Their tasks run from here, and may fork,
+    /// raise `KeyboardInterrupt` or run the loop again, so nothing is held across one.
     fn drain(&self, py: Python<'_>) -> PyResult<()> {
-        let Some(Receiver(shared)) = self.0.get() else { return Ok(()) };
-        shared.wake.clear();
-        let mut completions =
-            shared.queue.lock().as_mut().map(std::mem::take).unwrap_or_default().into_iter();
-        let settled = completions.try_for_each(|completion| completion.settle(py));
-        // A KeyboardInterrupt must not cost the others their results.
-        completions.for_each(|completion| shared.push(completion));
-        settled
+        for _ in 0..self.with_queue(|queue, _| Some(queue.completions.len())).unwrap_or(0) {
+            let Some((waiter, result)) = self.with_queue(|queue, _| queue.completions.pop_front())
+            else {
+                break;
+            };
+            let raise = |error| Err(objects::exception(py, error, waiter.session_id.as_ref()));
+            Future::settle(waiter.future.bind(py), || result(py).unwrap_or_else(raise))?;
+        }
+        self.with_queue(|queue, wake| {
+            queue.completions.is_empty().then(|| {
+                queue.signalled = false;
+                wake.clear();
+            })
+        });
+        Ok(())
     }
 }
 
@@ -111,37 +100,55 @@ impl Port {
     fn shared(&self, py: Python<'_>) -> PyResult<&Arc<Shared>> {
         self.0.get().map(|receiver| &receiver.0).ok_or_else(|| objects::forked(py))
     }
-}
 
-impl Completion {
-    fn settle(self, py: Python<'_>) -> PyResult<()> {
-        let future = self.future.bind(py);
-        if future.call_method0(intern!(py, "done"))?.is_truthy()? {
-            return Ok(());
+    fn with_queue<T>(&self, work: impl FnOnce(&mut Queue, &Wake) -> Option<T>) -> Option<T> {
+        let Receiver(shared) = self.0.get()?;
+        work(shared.queue.lock().as_mut()?, &shared.wake)
+    }
+
+    /// Asks `_native.port_of`, unless the loop is the same as last time.
+    fn of<'py>(event_loop: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Self>> {
+        static LAST: Mutex<Option<[Py<PyWeakrefReference>; 2]>> = Mutex::new(None);
+        static PORT_OF: PyOnceLock<Object> = PyOnceLock::new();
+        let py = event_loop.py();
+        // Never waited for: a fork may have left its holder behind.
+        if let Ok(Some([known, port])) = LAST.try_lock().as_deref()
+            && known.bind(py).upgrade().is_some_and(|known| known.is(event_loop))
+            && let Some(port) = port.bind(py).upgrade_as_exact::<Self>()?
+            && port.get().0.get().is_some()
+        {
+            return Ok(port);
         }
-        let raise = |error| Err(objects::exception(py, error, self.session_id.as_ref()));
-        match (self.result)(py).unwrap_or_else(raise) {
-            Ok(value) => future.call_method1(intern!(py, "set_result"), (value,)),
-            Err(error) => {
-                future.call_method1(intern!(py, "set_exception"), (error.into_value(py),))
-            }
+        let port = PORT_OF.import(py, "sessionwal._native", "port_of")?.call1((event_loop,))?;
+        let weak = [
+            PyWeakrefReference::new(event_loop)?.unbind(),
+            PyWeakrefReference::new(&port)?.unbind(),
+        ];
+        if let Ok(mut last) = LAST.try_lock() {
+            *last = Some(weak);
         }
-        .map(drop)
+        Ok(port.cast_into()?)
     }
 }
 
-/// A future that waits for one operation. Dropped unanswered, it says that the store is closed.
+/// The right to settle one future. Dropped unused, it says that the store is closed.
 pub struct Ticket {
     shared: Arc<Shared>,
-    waiter: Option<(Object, Option<Py<PyString>>)>,
+    waiter: Option<Waiter>,
 }
 
 impl Ticket {
     /// A ticket on the running loop, and its future.
     pub fn new(py: Python<'_>, session_id: Option<&Py<PyString>>) -> PyResult<(Self, Object)> {
-        let (port, future): (Bound<'_, Port>, Object) = objects::new_waiter(py)?.extract()?;
-        let waiter = (future.clone_ref(py), session_id.map(|id| id.clone_ref(py)));
-        Ok((Self { shared: Arc::clone(port.get().shared(py)?), waiter: Some(waiter) }, future))
+        static RUNNING_LOOP: PyOnceLock<Object> = PyOnceLock::new();
+        let event_loop = RUNNING_LOOP.import(py, "asyncio", "get_running_loop")?.call0()?;
+        let shared = Arc::clone(Port::of(&event_loop)?.get().shared(py)?);
+        let future = Future::new(event_loop)?;
+        let waiter = Waiter {
+            future: future.clone_ref(py),
+            session_id: session_id.map(|id| id.clone_ref(py)),
+        };
+        Ok((Self { shared, waiter: Some(waiter) }, future.into_any()))
     }
 
     /// `convert` runs later, on the loop.
@@ -151,58 +158,24 @@ impl Ticket {
     ) -> Done<T> {
         // It goes back even after an error, so that its Python objects are dropped on the loop.
         Box::new(move |result| {
-            self.answer(Box::new(move |py| result.map(|value| convert(py, value))))
+            self.answer(|| Box::new(move |py| result.map(|value| convert(py, value))))
         })
     }
 
-    fn answer(&mut self, result: Convert) {
-        if let Some((future, session_id)) = self.waiter.take() {
-            self.shared.push(Completion { future, session_id, result });
+    fn answer(&mut self, result: impl FnOnce() -> Convert) {
+        if let Some(waiter) = self.waiter.take() {
+            self.shared.push(waiter, result());
         }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let panicked = || Error::OwnershipLost("sessionwal met an internal error".into());
-        if self.waiter.is_some() {
-            let error = if std::thread::panicking() { panicked() } else { Error::Closed };
-            self.answer(Box::new(|_| Err(error)));
-        }
-    }
-}
-
-/// An eventfd on Linux, and a pipe elsewhere.
-struct Wake {
-    reader: OwnedFd,
-    writer: Option<OwnedFd>,
-}
-
-impl Wake {
-    #[cfg(target_os = "linux")]
-    fn new() -> io::Result<Self> {
-        use rustix::event::{EventfdFlags, eventfd};
-        Ok(Self {
-            reader: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-            writer: None,
-        })
-    }
-
-    #[cfg(not(target_os = "linux"))]
-    fn new() -> io::Result<Self> {
-        let (reader, writer) = io::pipe()?;
-        rustix::io::ioctl_fionbio(&reader, true)?;
-        rustix::io::ioctl_fionbio(&writer, true)?;
-        Ok(Self { reader: reader.into(), writer: Some(writer.into()) })
-    }
-
-    /// It can fail only by being full, when the loop will wake anyway.
-    fn signal(&self) {
-        let _ =
-            rustix::io::write(self.writer.as_ref().unwrap_or(&self.reader), &1u64.to_ne_bytes());
-    }
-
-    fn clear(&self) {
-        let _ = rustix::io::read(&self.reader, &mut [0; 64]);
+        self.answer(|| match std::thread::panicking() {
+            true => {
+                Box::new(|_| Err(Error::OwnershipLost("sessionwal met an internal error".into())))
+            }
+            false => Box::new(|_| Err(Error::Closed)),
+        });
     }
 }

@@ -81,11 +81,8 @@ impl Pieces {
         let mut rest = bytes.get(self.taken..).unwrap_or_default();
         let piece = decode::piece(py, &mut rest, &mut self.seqs);
         self.taken = bytes.len() - rest.len();
-        // A UnicodeDecodeError would carry event content, so it is never passed on.
         piece.map(Some).map_err(|error| match &self.source {
-            _ if !error.is_instance_of::<PyValueError>(py) => error,
-            Source::Bytes(_) => decode::malformed(),
-            Source::Slice(slice) => {
+            Source::Slice(slice) if error.is_instance_of::<PyValueError>(py) => {
                 let Slice { slice, caller } = slice.get();
                 objects::exception(
                     py,
@@ -93,6 +90,7 @@ impl Pieces {
                     caller.session_id.as_ref(),
                 )
             }
+            _ => error,
         })
     }
 }
@@ -126,7 +124,9 @@ fn finding(py: Python<'_>, caller: Caller, finding: Option<Finding>) -> PyResult
     match finding {
         None => Ok(py.None()),
         Some(Finding::Head(head)) => ("head", head.header, head.inherited).into_py_any(py),
-        Some(Finding::Events(slice)) => ("events", Slice { slice, caller }).into_py_any(py),
+        Some(Finding::Events(slice)) => {
+            ("events", slice.seqs.start, slice.seqs.end, Slice { slice, caller }).into_py_any(py)
+        }
         Some(Finding::Damage { path, offset, first_seq, resume_seq }) => {
             ("damage", path.as_os_str(), offset, first_seq, resume_seq).into_py_any(py)
         }

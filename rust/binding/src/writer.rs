@@ -1,11 +1,13 @@
 //! The `Writer` of `_engine.py`.
 
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyList, PyString};
 use sessionwal_core::Done;
 
+use crate::local::Local;
 use crate::objects::{self, Object};
-use crate::port::{Local, Ticket};
+use crate::port::Ticket;
+use crate::{encode, envelope};
 
 #[pyclass(frozen, module = "sessionwal._core")]
 pub struct Writer {
@@ -55,6 +57,21 @@ impl Writer {
     fn append(&self, py: Python<'_>, events: &[u8], count: u64, force: bool) -> PyResult<bool> {
         let appended = self.writer(py)?.append(events, count, force);
         appended.map_err(|error| objects::exception(py, error, Some(&self.session_id)))
+    }
+
+    fn try_append(&self, events: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let (writer, Ok(events)) = (self.writer(events.py())?, events.cast_exact::<PyList>())
+        else {
+            return Ok(false);
+        };
+        for (seq, event) in (writer.count()..).zip(events) {
+            if !envelope::is_event(&event, seq)? {
+                return Ok(false);
+            }
+        }
+        let count = events.len() as u64;
+        let appended = encode::with_small(events, |bytes| writer.append(bytes, count, false))?;
+        Ok(matches!(appended, Some(Ok(true))))
     }
 
     fn room(&self, py: Python<'_>) -> PyResult<Object> {

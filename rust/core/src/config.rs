@@ -13,6 +13,8 @@ pub struct Config {
     pub compact_frame_bytes: usize,
     /// How many bytes of events one step of a read aims at.
     pub slice_bytes: usize,
+    /// A round with this many bytes has a second thread share its compression.
+    pub shared_compression_bytes: usize,
     /// A segment rolls once it is this long.
     pub segment_bytes: u64,
     /// A larger batch is not written twice to save one sync. It must fit one write to its segment.
@@ -41,6 +43,7 @@ impl Default for Config {
             frame_bytes: 128 << 10,
             compact_frame_bytes: 1 << 20,
             slice_bytes: 1 << 20,
+            shared_compression_bytes: 48 << 10,
             segment_bytes: 16 << 20,
             journaled_bytes_max: 512 << 10,
             journal_bytes: 32 << 20,

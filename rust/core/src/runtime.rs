@@ -4,7 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::disk::{IoMode, OsDisk};
 use crate::error::{Error, Result};
@@ -13,6 +14,9 @@ use crate::write::inbox::Inbox;
 use crate::{Committer, Config, Done, Lock, Store};
 
 const WORKERS_MAX: usize = 4;
+/// Waking a thread takes a fifth of a lone session's flush. While the next flush keeps coming this
+/// soon after the last, the commit thread stays awake for it.
+const BRISK: Duration = Duration::from_micros(100);
 
 pub struct Runtime {
     store: Arc<Store>,
@@ -117,6 +121,7 @@ impl Drop for Runtime {
 
 fn commit(mut committer: Committer, inbox: &Inbox) {
     let (started, background) = (Instant::now(), Pool::new("sessionwal-check", 1));
+    let mut brisk = false;
     loop {
         match catch_unwind(AssertUnwindSafe(|| committer.step(started.elapsed()))) {
             Ok(Some(job)) => background.spawn_or_run(|| job.run()),
@@ -126,6 +131,11 @@ fn commit(mut committer: Committer, inbox: &Inbox) {
         if committer.has_ended() {
             return;
         }
+        let idle_since = Instant::now();
+        while brisk && !inbox.has_news() && idle_since.elapsed() < BRISK {
+            thread::yield_now();
+        }
         inbox.wait(committer.due().map(|due| due.saturating_sub(started.elapsed())));
+        brisk = idle_since.elapsed() < 2 * BRISK;
     }
 }

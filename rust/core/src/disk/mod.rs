@@ -11,7 +11,6 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 pub(crate) use files::{File, Files};
 pub use ofd::fork_count;
@@ -99,7 +98,7 @@ pub enum Mode {
 }
 
 /// An inode's number, which is soon reused, and its time of birth where that is kept.
-pub type FileId = (u64, Option<SystemTime>);
+pub type FileId = (u64, i64, u32);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Meta {

@@ -4,7 +4,7 @@
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::SystemTime;
@@ -90,7 +90,7 @@ impl Disk for OsDisk {
     }
 
     fn stat(&self, path: &Path) -> io::Result<Meta> {
-        fs::metadata(path).map(meta)
+        meta(rustix::fs::CWD, path)
     }
 
     fn list(&self, path: &Path) -> io::Result<Vec<String>> {
@@ -170,8 +170,34 @@ impl Disk for OsDisk {
     }
 }
 
-fn meta(metadata: fs::Metadata) -> Meta {
-    Meta { id: (metadata.ino(), metadata.created().ok()), len: metadata.len() }
+/// Asks for no time of change: once that has been read, Linux stamps the next write finely, which
+/// makes its sync write the inode too.
+#[cfg(target_os = "linux")]
+fn meta(folder: BorrowedFd<'_>, path: &Path) -> io::Result<Meta> {
+    use rustix::fs::{AtFlags, StatxFlags, statx};
+    let found = statx(
+        folder,
+        path,
+        AtFlags::EMPTY_PATH,
+        StatxFlags::INO | StatxFlags::SIZE | StatxFlags::BTIME,
+    )?;
+    Ok(Meta {
+        id: (found.stx_ino, found.stx_btime.tv_sec, found.stx_btime.tv_nsec),
+        len: found.stx_size,
+    })
+}
+
+#[cfg(target_os = "macos")]
+fn meta(folder: BorrowedFd<'_>, path: &Path) -> io::Result<Meta> {
+    let found = if path.as_os_str().is_empty() {
+        rustix::fs::fstat(folder)
+    } else {
+        rustix::fs::stat(path)
+    }?;
+    Ok(Meta {
+        id: (found.st_ino, found.st_birthtime, found.st_birthtime_nsec as u32),
+        len: found.st_size as u64,
+    })
 }
 
 #[cfg(target_os = "linux")]
@@ -224,7 +250,7 @@ impl DiskFile for OsFile {
     }
 
     fn meta(&self) -> io::Result<Meta> {
-        self.file()?.metadata().map(meta)
+        meta(self.file()?.as_fd(), Path::new(""))
     }
 
     fn try_lock(&self, byte: u64) -> io::Result<bool> {

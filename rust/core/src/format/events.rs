@@ -1,5 +1,7 @@
 //! Encoded events, end to end. The core finds where each ends, and never decodes one.
 
+use std::sync::OnceLock;
+
 use rmp::Marker;
 
 use super::State;
@@ -11,6 +13,8 @@ pub struct Chunk {
     pub count: u32,
     /// The log with these events.
     pub after: State,
+    /// Kept here so that any thread can do the work. See `Framer::prepare`.
+    pub compressed: OnceLock<Option<Vec<u8>>>,
 }
 
 impl Chunk {
@@ -37,7 +41,12 @@ pub fn split(
         let (bytes, rest) = events.split_at_checked(len)?;
         state.count += taken;
         state.digest = crc32c::crc32c_append(state.digest, bytes);
-        chunks.push(Chunk { bytes: bytes.into(), count: taken.try_into().ok()?, after: state });
+        chunks.push(Chunk {
+            bytes: bytes.into(),
+            count: taken.try_into().ok()?,
+            after: state,
+            compressed: OnceLock::new(),
+        });
         (events, count) = (rest, count - taken);
     }
     Some(chunks)

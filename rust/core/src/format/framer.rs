@@ -1,17 +1,22 @@
 //! Turns events into frames.
 
+use std::cell::RefCell;
+use std::sync::Arc;
+
 use zstd::zstd_safe::{CCtx, compress_bound};
 
 use super::events::Chunk;
 use super::frame::{Header, Kind, Place};
 use super::{LeaseId, State};
 
-/// Below this, compression costs more time than its few saved bytes are worth.
-const COMPRESS_BYTES_MIN: usize = 256;
+/// zstd spends about 10 µs on the tables of any frame. Below this, that saves too few bytes.
+const COMPRESS_BYTES_MIN: usize = 1536;
 const APPEND_LEVEL: i32 = 1;
 const COMPACT_LEVEL: i32 = 9;
-/// Scratch space that one huge event has grown past this is given back.
-const SCRATCH_BYTES_MAX: usize = 4 << 20;
+
+thread_local! {
+    static ZSTD: RefCell<Option<CCtx<'static>>> = RefCell::new(CCtx::try_create());
+}
 
 /// Where the next frame goes, and what it follows.
 #[derive(Debug, Clone, Copy)]
@@ -57,63 +62,71 @@ impl Pen {
     }
 }
 
+#[derive(Debug, Clone, Copy)]
 pub struct Framer {
     pub frame_bytes: usize,
     level: i32,
-    zstd: Option<CCtx<'static>>,
-    joined: Vec<u8>,
-    compressed: Vec<u8>,
 }
 
 impl Framer {
     pub fn for_appends(frame_bytes: usize) -> Self {
-        let zstd = CCtx::try_create();
-        Self { frame_bytes, level: APPEND_LEVEL, zstd, joined: Vec::new(), compressed: Vec::new() }
+        Self { frame_bytes, level: APPEND_LEVEL }
     }
 
     pub fn for_compaction(frame_bytes: usize) -> Self {
-        Self { level: COMPACT_LEVEL, ..Self::for_appends(frame_bytes) }
+        Self { frame_bytes, level: COMPACT_LEVEL }
     }
 
-    /// Takes the chunks of one frame from the front of `chunks`, and adds that frame to `out`.
-    /// The frame that takes the last chunk is the BATCH.
-    pub fn next_frame(
-        &mut self,
-        pen: &mut Pen,
-        chunks: &mut &[impl AsRef<Chunk>],
-        out: &mut Vec<u8>,
-    ) {
-        let mut bytes = 0;
-        let fits = |chunk: &&Chunk| {
-            bytes += chunk.bytes.len();
-            bytes <= self.frame_bytes
+    /// Groups chunks into frames.
+    pub fn groups(self, mut chunks: &[Arc<Chunk>]) -> impl Iterator<Item = &[Arc<Chunk>]> {
+        std::iter::from_fn(move || {
+            let mut bytes = 0;
+            let fits = |chunk: &&Arc<Chunk>| {
+                bytes += chunk.bytes.len();
+                bytes <= self.frame_bytes
+            };
+            chunks.split_off(..chunks.iter().take_while(fits).count().max(1))
+        })
+    }
+
+    pub fn compresses(self, raw: &[u8]) -> bool {
+        raw.len() >= COMPRESS_BYTES_MIN
+    }
+
+    /// Compresses a chunk that will be a frame of its own, unless another thread has.
+    pub fn prepare(self, chunk: &Chunk) -> Option<&Vec<u8>> {
+        chunk.compressed.get_or_init(|| self.compress(&chunk.bytes)).as_ref()
+    }
+
+    /// Adds the frame of one of the `groups` to `out`.
+    pub fn frame(self, pen: &mut Pen, kind: Kind, group: &[Arc<Chunk>], out: &mut Vec<u8>) {
+        let (joined, compressed): (Vec<u8>, _);
+        let (raw, stored, after) = match group {
+            [] => return,
+            [only] => (&only.bytes, self.prepare(only), only.after),
+            [.., last] => {
+                joined = group.iter().map(|chunk| &chunk.bytes[..]).collect::<Vec<_>>().concat();
+                compressed = self.compress(&joined);
+                (&joined, compressed.as_ref(), last.after)
+            }
         };
-        let taken = chunks.iter().map(AsRef::as_ref).take_while(fits).count().max(1);
-        let Some(group @ [.., last]) = chunks.split_off(..taken) else { return };
-        let last = last.as_ref();
-        let raw = if taken == 1 {
-            &last.bytes
-        } else {
-            self.joined.clear();
-            group.iter().for_each(|chunk| self.joined.extend(&chunk.as_ref().bytes));
-            &self.joined
-        };
-        // Without memory for compression, or a gain from it, the events are stored as they are.
-        self.compressed.clear();
-        let shrunk = raw.len() >= COMPRESS_BYTES_MIN
-            && self.compressed.try_reserve(compress_bound(raw.len())).is_ok()
-            && self.zstd.as_mut().is_some_and(|zstd| {
-                zstd.compress(&mut self.compressed, raw, self.level)
-                    .is_ok_and(|len| len < raw.len())
-            });
-        let stored = if shrunk { &self.compressed } else { raw };
-        let kind = if chunks.is_empty() { Kind::Batch } else { Kind::Part };
-        let count = (last.after.count - pen.state.count) as u32;
-        let header = pen.header(kind, stored, raw.len(), count, last.after);
+        let (stored, count) = (stored.unwrap_or(raw), (after.count - pen.state.count) as u32);
+        let header = pen.header(kind, stored, raw.len(), count, after);
         out.extend(header.encode(pen.place));
         out.extend(stored);
         (pen.offset, pen.state) = (header.end(), header.after);
-        self.compressed.clear();
-        self.compressed.shrink_to(SCRATCH_BYTES_MAX);
+    }
+
+    /// `None` without a gain from it, or the memory for it.
+    fn compress(self, raw: &[u8]) -> Option<Vec<u8>> {
+        if !self.compresses(raw) {
+            return None;
+        }
+        let mut compressed = Vec::new();
+        compressed.try_reserve_exact(compress_bound(raw.len())).ok()?;
+        let len = ZSTD.with_borrow_mut(|zstd| {
+            zstd.as_mut()?.compress(&mut compressed, raw, self.level).ok()
+        })?;
+        (len < raw.len()).then_some(compressed)
     }
 }

@@ -67,7 +67,7 @@ impl<'a> Draft<'a> {
         })
     }
 
-    pub fn write(&mut self, framer: &mut Framer, chunks: &[Arc<Chunk>]) -> Result<()> {
+    pub fn write(&mut self, framer: Framer, chunks: &[Arc<Chunk>]) -> Result<()> {
         let Root { files, config, .. } = self.scratch.root;
         let has_events = self.tail.pen.state.count > self.tail.pen.place.first_seq;
         if has_events && self.tail.pen.offset >= config.segment_bytes {

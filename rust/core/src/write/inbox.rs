@@ -15,6 +15,8 @@ use crate::{Config, Lock};
 pub struct Inbox {
     state: Lock<State>,
     wake: Condvar,
+    /// Whether there is mail. It changes only under the lock.
+    news: AtomicBool,
     /// The leases that are not yet closed, oldest first. A session has several only if the store
     /// was removed under the earlier ones.
     live: Lock<BTreeMap<Key, Vec<Arc<Lease>>>>,
@@ -29,8 +31,6 @@ pub struct Inbox {
 #[derive(Default)]
 struct State {
     mail: Mail,
-    /// Whether the committer has something to look at.
-    news: bool,
     asleep: bool,
 }
 
@@ -52,7 +52,7 @@ impl Inbox {
     pub fn post(&self, write: impl FnOnce(&mut Mail)) {
         let mut state = self.state.lock();
         write(&mut state.mail);
-        state.news = true;
+        self.news.store(true, Relaxed);
         let asleep = std::mem::take(&mut state.asleep);
         drop(state);
         if asleep {
@@ -62,14 +62,18 @@ impl Inbox {
 
     pub fn take(&self) -> Mail {
         let mut state = self.state.lock();
-        state.news = false;
+        self.news.store(false, Relaxed);
         std::mem::take(&mut state.mail)
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.news.load(Relaxed)
     }
 
     /// Sleeps until there is mail, but no longer than `timeout`.
     pub fn wait(&self, timeout: Option<Duration>) {
         let mut state = self.state.lock();
-        if state.news {
+        if self.has_news() {
             return;
         }
         state.asleep = true;

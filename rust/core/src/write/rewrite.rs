@@ -24,8 +24,8 @@ impl Store {
         let (head, lease, now_us) =
             (self.head_of(new)?, claim.instance.new_lease(), root.files.now_us());
         let mut draft = Draft::begin(root, &claim.instance, &head, lease, now_us)?;
-        let mut framer = Framer::for_appends(root.config.frame_bytes);
-        self.copy(parent_id, seen, head.inherited, &mut draft, &mut framer)?;
+        let framer = Framer::for_appends(root.config.frame_bytes);
+        self.copy(parent_id, seen, head.inherited, &mut draft, framer)?;
         claim.instance.check(root)?;
         let mut tail =
             draft::publish(root, vec![(Ok(draft), &claim.folder)]).pop().ok_or(Error::Closed)??;
@@ -53,7 +53,7 @@ impl Store {
             claim.instance.new_lease(),
             root.files.now_us(),
         )?;
-        add(&mut draft, &mut Framer::for_appends(root.config.frame_bytes), bytes, count)?;
+        add(&mut draft, Framer::for_appends(root.config.frame_bytes), bytes, count)?;
         self.swap(&claim, end, draft)?;
         collect::erase(root, &claim)?;
         Ok(true)
@@ -77,8 +77,8 @@ impl Store {
             LeaseId::COMPACTION,
             info.state.time_us,
         )?;
-        let mut framer = Framer::for_compaction(root.config.compact_frame_bytes);
-        self.copy(id, info.position(), info.state.count, &mut draft, &mut framer)?;
+        let framer = Framer::for_compaction(root.config.compact_frame_bytes);
+        self.copy(id, info.position(), info.state.count, &mut draft, framer)?;
         if draft.tail.pen.state != info.state {
             return Err(Error::corrupt(
                 &claim.folder.path,
@@ -134,7 +134,7 @@ impl Store {
         seen: Position,
         count: u64,
         draft: &mut Draft<'_>,
-        framer: &mut Framer,
+        framer: Framer,
     ) -> Result<()> {
         let mut slice = self.read(id, 0, count, seen)?;
         loop {
@@ -174,7 +174,7 @@ impl Store {
     }
 }
 
-fn add(draft: &mut Draft<'_>, framer: &mut Framer, bytes: &[u8], count: u64) -> Result<()> {
+fn add(draft: &mut Draft<'_>, framer: Framer, bytes: &[u8], count: u64) -> Result<()> {
     let state: State = draft.tail.pen.state;
     let chunks = events::split(bytes, count, state, framer.frame_bytes).ok_or_else(|| {
         Error::corrupt(&draft.tail.path, 0, state.count, "an event cannot be decoded")

@@ -1,6 +1,6 @@
 //! A commit round: makes several leases durable, by the journal or by syncing each segment.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::checkpoint::{Checkpoints, Covered};
@@ -16,6 +16,7 @@ use crate::disk::Barrier;
 use crate::error::{Error, Result};
 use crate::format::frame::Kind;
 use crate::format::framer::Framer;
+use crate::pool::Pool;
 use crate::read::root::Root;
 
 /// With this many journals waiting for their checkpoints, sessions sync directly.
@@ -38,6 +39,7 @@ pub struct Rounds {
     /// Since when, and how often, a lone session has synced where a journal would have served.
     lone_syncs: (Duration, u32),
     framer: Framer,
+    helper: Pool,
     frames: Vec<u8>,
 }
 
@@ -45,6 +47,7 @@ impl Rounds {
     pub fn new(root: Arc<Root>, inbox: Arc<Inbox>) -> Self {
         Self {
             framer: Framer::for_appends(root.config.frame_bytes),
+            helper: Pool::new("sessionwal-zstd", 1),
             root,
             inbox,
             journal: None,
@@ -64,6 +67,7 @@ impl Rounds {
         let mut turns: Vec<_> = leases.into_iter().filter_map(Turn::take).collect();
         turns.retain(|turn| turn.is_awaited() || !turn.chunks.is_empty());
         self.check_locks(&mut turns);
+        self.share_compression(&turns);
         let mut spare = self.root.config.open_segments_max.saturating_sub(self.open_segments);
         let (mut shared, mut direct): (Vec<_>, Vec<_>) =
             turns.into_iter().partition(|turn| self.suits_journal(turn, &mut spare));
@@ -77,6 +81,29 @@ impl Rounds {
         let fan_out = self.root.config.fan_out;
         groups(stored, fan_out).for_each(|group| self.commit_directly(group));
         groups(new, fan_out).for_each(|group| self.commit_new(group));
+    }
+
+    /// Has a second thread compress the round's frames from the last, as this one does from the first.
+    fn share_compression(&self, turns: &[Turn]) {
+        if turns.iter().map(|turn| turn.bytes).sum::<usize>()
+            < self.root.config.shared_compression_bytes
+        {
+            return;
+        }
+        let framer = self.framer;
+        let groups = turns.iter().flat_map(|turn| framer.groups(&turn.chunks));
+        let alone = groups.filter_map(|group| {
+            group.first().filter(|chunk| group.len() == 1 && framer.compresses(&chunk.bytes))
+        });
+        // Weak, so that a helper that lags keeps no events in memory.
+        let chunks: Vec<_> = alone.skip(1).map(Arc::downgrade).collect();
+        if !chunks.is_empty() {
+            let _ = self.helper.spawn(chunks, move |chunks| {
+                for chunk in chunks.iter().rev().map_while(Weak::upgrade) {
+                    framer.prepare(&chunk);
+                }
+            });
+        }
     }
 
     fn suits_journal(&self, turn: &Turn, spare_descriptors: &mut usize) -> bool {
@@ -208,9 +235,7 @@ impl Rounds {
         let drafts = storing.iter().map(|Turn { lease, chunks, .. }| {
             let created_us = lease.queue.lock().extent.state.time_us;
             let mut draft = Draft::begin(&root, &lease.instance, &lease.head, lease.id, created_us);
-            if let Ok(Err(error)) =
-                draft.as_mut().map(|draft| draft.write(&mut self.framer, chunks))
-            {
+            if let Ok(Err(error)) = draft.as_mut().map(|draft| draft.write(self.framer, chunks)) {
                 draft = Err(error);
             }
             (draft, &lease.folder)
@@ -237,8 +262,7 @@ impl Rounds {
         let wanted = turn.failure.is_none() && !turn.chunks.is_empty();
         let Some(tail) = stored.tail.as_mut().filter(|_| wanted) else { return false };
         stored.closed_on_disk = false;
-        let written =
-            tail.write(&self.root.files, &mut self.framer, &turn.chunks, &mut self.frames);
+        let written = tail.write(&self.root.files, self.framer, &turn.chunks, &mut self.frames);
         if self.frames.capacity() > 4 * WRITE_BYTES
             && turn.bytes > self.root.config.journaled_bytes_max
         {

@@ -93,18 +93,19 @@ impl Tail {
     pub fn write(
         &mut self,
         files: &Files,
-        framer: &mut Framer,
-        mut chunks: &[Arc<Chunk>],
+        framer: Framer,
+        chunks: &[Arc<Chunk>],
         frames: &mut Vec<u8>,
     ) -> Result<()> {
         let (file, mut pen, mut last_batch) = (self.file(files)?, self.pen, self.last_batch);
-        frames.clear();
-        while !chunks.is_empty() {
+        let mut groups = framer.groups(chunks).peekable();
+        while groups.peek().is_some() {
             let offset = pen.offset;
             frames.clear();
-            while !chunks.is_empty() && frames.len() < WRITE_BYTES {
+            while let Some(group) = groups.next_if(|_| frames.len() < WRITE_BYTES) {
                 last_batch = Some(pen.offset);
-                framer.next_frame(&mut pen, &mut chunks, frames);
+                let kind = if groups.peek().is_some() { Kind::Part } else { Kind::Batch };
+                framer.frame(&mut pen, kind, group, frames);
             }
             if let Err(error) = files.write(&file, frames, offset) {
                 // This only gives the space back. A part of a batch is never read.

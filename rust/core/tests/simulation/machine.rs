@@ -205,7 +205,7 @@ impl Disk for SimDisk {
 
 fn meta(volume: &mut Volume, inode: Inode) -> Meta {
     Meta {
-        id: (inode as u64, None),
+        id: (inode as u64, 0, 0),
         len: volume.file(inode).map_or(0, |file| file.cache.len() as u64),
     }
 }

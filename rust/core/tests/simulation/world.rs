@@ -103,6 +103,7 @@ pub fn small_config(rng: &mut Rng) -> Config {
         frame_bytes: rng.usize(50..800),
         compact_frame_bytes: 1500,
         slice_bytes: rng.usize(100..4000),
+        shared_compression_bytes: usize::MAX,
         segment_bytes: [300, 1500, 50_000][rng.usize(..3)],
         journaled_bytes_max: [300, 100_000][rng.usize(..2)],
         journal_bytes: rng.u64(500..20_000),
