@@ -103,3 +103,21 @@ impl Shared {
         state.tasks.pop_front()
     }
 }
+
+/// Maps `items`, with a second thread for half of them if they are many and one is to be had.
+pub fn map_in_halves<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> U + Sync) -> Vec<U> {
+    const SHARED_ITEMS_MIN: usize = 256;
+    let map = |items: &[T]| items.iter().map(&work).collect::<Vec<_>>();
+    if items.len() < SHARED_ITEMS_MIN {
+        return map(items);
+    }
+    let (first, second) = items.split_at(items.len() / 2);
+    thread::scope(|scope| {
+        let helper = thread::Builder::new().spawn_scoped(scope, || map(second));
+        let mut mapped = map(first);
+        mapped.extend(
+            helper.ok().and_then(|helper| helper.join().ok()).unwrap_or_else(|| map(second)),
+        );
+        mapped
+    })
+}

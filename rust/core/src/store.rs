@@ -1,5 +1,6 @@
 //! A store's operations. Each blocks on the disk, and may run on any thread beside the others.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use crate::write::instance::{Claim, Instance};
 use crate::write::lease::{Lease, Stored};
 use crate::write::writer::Writer;
 use crate::write::{repair, writer};
-use crate::{Config, Lock};
+use crate::{Config, Lock, pool};
 
 pub struct Store {
     pub(crate) root: Arc<Root>,
@@ -104,7 +105,7 @@ impl Store {
         self.root.is_locked(self.root.layout.folder_of(id).key.lock_byte())
     }
 
-    /// The sessions whose id starts with `prefix`, in no order.
+    /// The sessions whose id starts with `prefix`, most recently updated first.
     pub fn list(&self, prefix: &[u8]) -> Result<Listing> {
         self.root.check_format()?;
         let live = self
@@ -113,12 +114,15 @@ impl Store {
             .into_iter()
             .filter_map(|lease| Some((lease.folder.key, lease.info()?)));
         let live: BTreeMap<_, _> = live.collect();
+        let mut folders = self.root.folders(prefix)?;
+        folders.retain(|folder| !live.contains_key(&folder.key));
+        let info = |folder: &Folder| {
+            Ok(end::find(&self.root, folder, Purpose::List)?.map(|end| end.info()))
+        };
         let mut listing = Listing::default();
-        for folder in
-            self.root.folders(prefix)?.iter().filter(|folder| !live.contains_key(&folder.key))
-        {
-            match end::find(&self.root, folder, Purpose::Read) {
-                Ok(end) => listing.sessions.extend(end.map(|end| end.info())),
+        for found in pool::map_in_halves(&folders, info) {
+            match found {
+                Ok(info) => listing.sessions.extend(info),
                 // That is no fault of one session's, and a list without it would be wrong.
                 Err(
                     error @ Error::Io { errno: libc::EMFILE | libc::ENFILE | libc::ENOMEM, .. },
@@ -128,6 +132,7 @@ impl Store {
         }
         listing.sessions.extend(live.into_values());
         listing.sessions.retain(|info| info.head.id.starts_with(prefix));
+        listing.sessions.sort_unstable_by_key(|info| Reverse(info.state.time_us));
         Ok(listing)
     }
 

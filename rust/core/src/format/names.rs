@@ -21,7 +21,8 @@ impl Key {
 
     pub fn of_folder(name: &str) -> Option<Self> {
         let (prefix, key) = name.split_once('-')?;
-        let fits = !prefix.is_empty() && prefix == slug(prefix.as_bytes());
+        let fits = (1..=SLUG_BYTES).contains(&prefix.len())
+            && prefix.bytes().all(|byte| slug_byte(byte) == byte);
         hex(key, 32).filter(|_| fits).map(Self)
     }
 
@@ -36,11 +37,11 @@ pub fn instance_lock_byte(instance: u64) -> u64 {
 
 /// The slug of an id starts with the slug of each of its prefixes.
 pub fn slug(id: &[u8]) -> String {
-    let letter = |byte: &u8| match byte.is_ascii_alphanumeric() {
-        true => char::from(byte.to_ascii_lowercase()),
-        false => '_',
-    };
-    id.iter().take(SLUG_BYTES).map(letter).collect()
+    id.iter().take(SLUG_BYTES).map(|&byte| char::from(slug_byte(byte))).collect()
+}
+
+fn slug_byte(byte: u8) -> u8 {
+    if byte.is_ascii_alphanumeric() { byte.to_ascii_lowercase() } else { b'_' }
 }
 
 pub fn format_text() -> String {

@@ -50,6 +50,8 @@ impl End {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
+    /// Takes a first segment that ends in a CLOSE for the only one, as no writer leaves it otherwise.
+    List,
     Read,
     /// Takes no short cut: the journals always count.
     Recover,
@@ -72,13 +74,13 @@ pub fn with_retries<T>(read: impl Fn() -> Result<T>) -> Result<T> {
 }
 
 fn find_once(root: &Root, folder: &Folder, purpose: Purpose) -> Result<Option<End>> {
-    let Some(mut opened) = open(root, folder)? else { return Ok(None) };
+    let Some(mut opened) = open(root, folder, purpose)? else { return Ok(None) };
     loop {
         let Header { kind, lease, .. } = opened.last;
         if matches!(kind, Kind::Close | Kind::Seal) {
             return judge(opened, Vec::new()).map(Some);
         }
-        if purpose == Purpose::Read
+        if purpose != Purpose::Recover
             && root.is_alive(lease.instance).unwrap_or(false)
             && let Ok(end) = judge(opened, Vec::new())
             && end.torn_bytes == 0
@@ -87,7 +89,7 @@ fn find_once(root: &Root, folder: &Folder, purpose: Purpose) -> Result<Option<En
         }
         // The segment is read after the journals, which go only once it has their bytes.
         let records = journals::load(root, folder.key, lease)?;
-        let Some(again) = open(root, folder)? else { return Ok(None) };
+        let Some(again) = open(root, folder, purpose)? else { return Ok(None) };
         if again.last.lease == lease {
             let records = if again.last.kind == Kind::Close { Vec::new() } else { records };
             return judge(again, records).map(Some);
@@ -98,7 +100,7 @@ fn find_once(root: &Root, folder: &Folder, purpose: Purpose) -> Result<Option<En
 
 /// The lease that may still need its journal, if the session has one.
 pub fn unclosed_lease(root: &Root, folder: &Folder) -> Result<Option<LeaseId>> {
-    let last = open(root, folder)?.map(|opened| opened.last);
+    let last = open(root, folder, Purpose::Read)?.map(|opened| opened.last);
     Ok(last.filter(|last| last.kind != Kind::Close).map(|last| last.lease))
 }
 
@@ -151,12 +153,15 @@ pub fn later_segments(root: &Root, folder: &Folder) -> Result<Vec<Place>> {
 }
 
 /// Steps 1 and 2.
-fn open(root: &Root, folder: &Folder) -> Result<Option<Opened>> {
+fn open(root: &Root, folder: &Folder, purpose: Purpose) -> Result<Option<Opened>> {
     let Some(mut segment) = open_first(root, folder)? else { return Ok(None) };
     let (mut opening, head) = read_head(&mut segment, folder)?;
     let (marker, mut bytes_before) = (segment.place.marker, 0);
-    let (later, strays): (Vec<_>, _) =
-        later_segments(root, folder)?.into_iter().partition(|place| place.marker == marker);
+    let trailer_offset = segment.window.len.saturating_sub(HEADER_BYTES as u64);
+    let alone = purpose == Purpose::List
+        && segment.header(trailer_offset)?.is_some_and(|last| last.kind == Kind::Close);
+    let later = if alone { Vec::new() } else { later_segments(root, folder)? };
+    let (later, strays): (Vec<_>, _) = later.into_iter().partition(|place| place.marker == marker);
     if let Some(&place) = later.last() {
         segment = Segment::open(&root.files, &folder.segment(place), place)?;
         (opening, bytes_before) = read_start(&mut segment).map_err(|error| naming(error, &head))?;

@@ -14,6 +14,9 @@ use crate::disk::{Barrier, File};
 use crate::error::Result;
 use crate::read::root::Root;
 
+/// Flushes queue behind whatever the disk is doing, so it gets only this much to write or free at once.
+const STEP_BYTES: u64 = 512 << 10;
+
 pub struct Job {
     root: Arc<Root>,
     inbox: Arc<Inbox>,
@@ -30,6 +33,7 @@ pub enum Task {
 pub struct Covered {
     pub lease: Arc<Lease>,
     pub len: u64,
+    unsynced_bytes: u64,
 }
 
 /// The results of a job's syncs.
@@ -51,11 +55,17 @@ impl Job {
                     covered.into_iter().zip(self.root.files.sync_each(&files, Barrier::Checkpoint)),
                 );
             }
-            Task::Remove(journal) => drop(self.root.files.remove(journal.path())),
+            Task::Remove(journal) => drop(remove(&self.root, &journal)),
             Task::Collect => drop(collect::collect(&self.root)),
         }
         self.inbox.post(|mail| mail.report = Some(report));
     }
+}
+
+fn remove(root: &Root, journal: &File) -> Result<()> {
+    root.files.remove(journal.path())?;
+    let steps = journal.meta()?.len / STEP_BYTES;
+    (1..steps).rev().try_for_each(|step| journal.truncate(step * STEP_BYTES))
 }
 
 /// The journals that take no more records, oldest first.
@@ -81,8 +91,16 @@ impl Checkpoints {
     pub fn next_task(&mut self, fan_out: usize) -> Option<Task> {
         loop {
             let Checkpoint { journal, visited } = self.0.front_mut()?;
-            let unvisited = journal.leases.iter().skip(*visited).inspect(|_| *visited += 1);
-            let segments: Vec<_> = unvisited.filter_map(begin_sync).take(fan_out).collect();
+            let (mut segments, mut bytes) = (Vec::new(), 0);
+            while segments.len() < fan_out
+                && bytes < STEP_BYTES
+                && let Some(lease) = journal.leases.get(*visited)
+            {
+                segments.extend(
+                    begin_sync(lease).inspect(|(covered, _)| bytes += covered.unsynced_bytes),
+                );
+                *visited += 1;
+            }
             if !segments.is_empty() {
                 return Some(Task::Sync(segments));
             }
@@ -102,7 +120,14 @@ fn begin_sync(lease: &Arc<Lease>) -> Option<(Covered, File)> {
     let mut stored = lease.stored.lock();
     // A lease is listed twice if it was synced directly between two of its records.
     let tail = stored.tail.as_ref().filter(|_| stored.journal.is_some() && !stored.being_synced)?;
-    let segment = (Covered { lease: Arc::clone(lease), len: tail.pen.offset }, tail.file.clone()?);
+    let segment = (
+        Covered {
+            lease: Arc::clone(lease),
+            len: tail.pen.offset,
+            unsynced_bytes: tail.pen.offset - tail.pen.synced,
+        },
+        tail.file.clone()?,
+    );
     stored.being_synced = true;
     Some(segment)
 }

@@ -323,7 +323,7 @@ impl Rounds {
     }
 
     /// Takes the result of a checkpoint's sync.
-    pub fn checkpointed(&mut self, Covered { lease, len }: Covered, synced: Result<()>) {
+    pub fn checkpointed(&mut self, Covered { lease, len, .. }: Covered, synced: Result<()>) {
         let mut guard = lease.stored.lock();
         let stored = &mut *guard;
         stored.being_synced = false;
