@@ -45,13 +45,17 @@ _USUAL = {
     "aiosqlite": {},
 }
 _EXCEPTIONS = {
-    ("sqlite", "1kb", 256): {"page_bytes": 16384, "wal_bytes": 32 << 20},
-    ("sqlite", "harness", 16): {"page_bytes": 16384},
-    ("sqlite", "harness", 256): {"page_bytes": 16384},
+    ("sqlite", "1kb", 16): {"split": True, "page_bytes": 1024},
+    ("sqlite", "1kb", 256): {"split": True, "page_bytes": 16384, "wal_bytes": 32 << 20},
+    ("sqlite", "harness", 16): {"split": True, "page_bytes": 16384},
+    ("sqlite", "harness", 256): {"split": True, "page_bytes": 16384},
+    ("lmdb", "1kb", 16): {"indexed": True},
     ("lmdb", "1kb", 256): {"indexed": True},
     ("lmdb", "harness", 256): {"indexed": True},
-    ("rocksdb", "harness", 16): {"memtable_bytes": 8 << 20},
+    ("rocksdb", "1kb", 16): {"blobs": True},
     ("rocksdb", "1kb", 256): {"split": True, "memtable_bytes": 8 << 20, "blobs": True},
+    ("rocksdb", "harness", 1): {"compression": "lz4"},
+    ("rocksdb", "harness", 16): {"memtable_bytes": 8 << 20, "blobs": True},
     ("rocksdb", "harness", 256): {"split": True, "memtable_bytes": 8 << 20, "blobs": True},
 }
 

@@ -54,19 +54,18 @@ class NativeEngine(_core.Engine):
     _io: str
 
     def __new__(cls, root: str, io: str) -> Self:
-        if io != "pwrite":
+        # "auto" is pwrite, which measures no slower anywhere and is blocked nowhere.
+        if io == "uring":
             try:
                 _core.probe_uring()
             except OSError as error:
-                if io == "uring":
-                    raise OSError(
-                        error.errno,
-                        f"io_uring is missing or blocked here, as it is in Docker: {error.strerror}; "
-                        'use io="auto"',
-                    ) from None
-                io = "pwrite"
-        engine = super().__new__(cls, root, io != "pwrite")
-        engine._io = "pwrite" if io == "pwrite" else "uring"
+                raise OSError(
+                    error.errno,
+                    f"io_uring is missing or blocked here, as it is in Docker: {error.strerror}; "
+                    'use io="auto"',
+                ) from None
+        engine = super().__new__(cls, root, io == "uring")
+        engine._io = "uring" if io == "uring" else "pwrite"
         return engine
 
     def scan(
