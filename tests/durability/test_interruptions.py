@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -60,19 +61,25 @@ async def interrupted(call, nth):
     return False
 
 
+@pytest.mark.parametrize(("batch", "places_min"), [(list, 3), (tuple, 5)])
 @isolated
-async def test_ctrl_c_leaves_an_append_whole_or_absent_and_next_seq_says_which(root, options):
-    """A program often writes a last event as it handles the interrupt."""
+async def test_ctrl_c_leaves_an_append_whole_or_absent_and_next_seq_says_which(
+    root, options, batch, places_min
+):
+    """A program often writes a last event as it handles the interrupt.
+
+    The native engine takes a list by a short cut, and a tuple through the facade's checks.
+    """
     async with SessionPersistence(root, **options) as store:
         for nth in itertools.count():
             async with await writer(store, f"s{nth}") as log:
-                struck = await interrupted(log.append(events(1, 3)), nth)
+                struck = await interrupted(log.append(batch(events(1, 3))), nth)
                 await put(log)
             assert await read(store, log.id) in (events(0, 2), events(0, 4)), nth
             assert store.stats()["pending_bytes"] == 0, nth
             if not struck:
                 break
-    assert nth > 5
+    assert nth > places_min
 
 
 @isolated
@@ -152,6 +159,7 @@ async def test_the_loop_turns_during_a_long_read(root, options):
         reading, built = asyncio.create_task(read(store)), [sys.getallocatedblocks()]
         while not reading.done():
             await asyncio.sleep(0)
+            time.sleep(0.0002)  # A loop that only spins keeps the GIL from Python's threads.
             built.append(sys.getallocatedblocks())
     assert len(reading.result()) == 100_000
     largest_step = max(after - before for before, after in itertools.pairwise(built))

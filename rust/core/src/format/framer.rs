@@ -9,7 +9,7 @@ use super::events::Chunk;
 use super::frame::{Header, Kind, Place};
 use super::{LeaseId, State};
 
-/// zstd spends about 10 µs on the tables of any frame. Below this, that saves too few bytes.
+/// zstd spends about 10 µs on the tables of any frame. Below this, that saves an append too few bytes.
 const COMPRESS_BYTES_MIN: usize = 1536;
 const APPEND_LEVEL: i32 = 1;
 const COMPACT_LEVEL: i32 = 9;
@@ -66,15 +66,16 @@ impl Pen {
 pub struct Framer {
     pub frame_bytes: usize,
     level: i32,
+    compress_bytes_min: usize,
 }
 
 impl Framer {
     pub fn for_appends(frame_bytes: usize) -> Self {
-        Self { frame_bytes, level: APPEND_LEVEL }
+        Self { frame_bytes, level: APPEND_LEVEL, compress_bytes_min: COMPRESS_BYTES_MIN }
     }
 
     pub fn for_compaction(frame_bytes: usize) -> Self {
-        Self { frame_bytes, level: COMPACT_LEVEL }
+        Self { frame_bytes, level: COMPACT_LEVEL, compress_bytes_min: 0 }
     }
 
     /// Groups chunks into frames.
@@ -90,7 +91,7 @@ impl Framer {
     }
 
     pub fn compresses(self, raw: &[u8]) -> bool {
-        raw.len() >= COMPRESS_BYTES_MIN
+        raw.len() >= self.compress_bytes_min
     }
 
     /// Compresses a chunk that will be a frame of its own, unless another thread has.
