@@ -1,8 +1,13 @@
+import signal
+
 import pytest
 
 from tests.support.backends import FILE_BACKENDS, NATIVE_BACKENDS, options_for
 
 pytest_plugins = ["tests.support.postgres"]
+
+# A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=FILE_BACKENDS)
