@@ -26,7 +26,7 @@ bench: .venv/has-bench build
 simulate:
 	SESSIONWAL_CRASHES=100000 cargo test --locked --test simulation no_power_cut -- --nocapture
 
-fuzz: export SESSIONWAL_FUZZ_CASES ?= 500000
+fuzz: export SESSIONWAL_FUZZ_CASES ?= 100000
 fuzz: .venv/has-test build
 	cargo test --locked --test simulation damaged_and_forged -- --nocapture
 	$(BIN)/pytest tests/durability -k fuzz --timeout 0

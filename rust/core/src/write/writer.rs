@@ -103,9 +103,11 @@ impl Drop for Writer {
 }
 
 pub fn release(inbox: &Arc<Inbox>, lease: &Arc<Lease>) {
-    let (listener, head) = (Arc::clone(inbox), Arc::clone(&lease.head));
+    let (listener, head) = (Arc::downgrade(inbox), Arc::clone(&lease.head));
     let note = move |closed: Result<()>| {
-        listener.unheard.lock().extend(closed.err().map(|error| (head.id.clone(), error)))
+        if let (Err(error), Some(inbox)) = (closed, listener.upgrade()) {
+            inbox.unheard.lock().push((head.id.clone(), error));
+        }
     };
     close(inbox, lease, Box::new(note));
 }
