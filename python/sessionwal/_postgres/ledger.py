@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import logging
 import math
 import threading
 import time
@@ -22,8 +21,6 @@ Ts = TypeVarTuple("Ts")
 LEASE_ENDED = "its lease ran out, or was removed from the database"
 
 _BACKGROUND_SECONDS = 0.1
-
-_log = logging.getLogger("sessionwal")
 
 
 class Ledger:
@@ -166,7 +163,7 @@ class Ledger:
     def give_up(self, claim: Claim, error: Exception) -> None:
         """Drop a claim's batches, and have it released."""
         if claim.has_unwritten and not (claim.flushes or claim.closes):
-            _log.error("session %r: unflushed events may not be stored: %s", claim.id, error)
+            _errors.log.error("session %r: unflushed events may not be stored: %s", claim.id, error)
         self._failing.discard(claim)
         self._free(claim.give_up(error))
         self._fail_flushes(claim, error)

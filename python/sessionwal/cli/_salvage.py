@@ -8,6 +8,7 @@ from pathlib import Path
 from sessionwal import SessionEvent, SessionHandle, SessionPersistence, new_header
 from sessionwal.maintenance import Damage, Finding, Head, Intact
 
+from .._folders import sync_folder
 from . import _json
 from ._findings import Inspection
 
@@ -32,7 +33,7 @@ async def to_file(inspection: Inspection, path: Path, progress: Callable[[], Non
                     progress()
                 file.flush()
                 os.fsync(descriptor)
-            _sync_folder(path.parent)
+            sync_folder(path.parent)
         except BaseException:
             path.unlink()
             raise
@@ -41,14 +42,6 @@ async def to_file(inspection: Inspection, path: Path, progress: Callable[[], Non
 def _lines(finding: Finding) -> Iterator[str]:
     events = finding.events if isinstance(finding, Intact) else []
     return (f"{_json.line(event)}\n" for event in events)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 async def to_store(

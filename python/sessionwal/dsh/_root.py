@@ -10,6 +10,7 @@ import zstandard
 
 from sessionwal import SessionAlreadyExistsError, SessionFormatUnsupportedError
 
+from .._folders import sync_folder
 from ._paths import Compression, compression_of
 
 
@@ -65,7 +66,7 @@ class NewLog:
             raise _taken(self._session_id, self._path) from None
         self._draft.unlink()
         for folder in {*self._path.parents[:3], *(made.parent for made in self._made)}:
-            _sync_folder(folder)
+            sync_folder(folder)
 
     def close(self) -> None:
         """Remove the draft, and the folders that were made for it alone."""
@@ -94,11 +95,3 @@ def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
 def _remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
