@@ -45,16 +45,25 @@ def corrupt_at(root, options):
     return check
 
 
-async def test_row_1_no_folder_is_absent_whatever_a_journal_holds(root, options, log):
+@pytest.mark.parametrize("left", ["no folder", "empty folder", "tombstone"])
+async def test_row_1_is_absent_whatever_a_journal_holds(root, options, log, left):
     frames.write_journal(root, [log.record(log.events(events(3, 4)))])
-    shutil.rmtree(log.folder)
+    if left == "tombstone":
+        log.roll()
+        frames.begin_delete(root, "s", note=False)
+    elif left == "empty folder":
+        log.path.unlink()
+    else:
+        shutil.rmtree(log.folder)
     assert await verdict(root, options) is None
 
 
 @pytest.mark.parametrize(
     "damage",
     [
-        pytest.param(lambda log: log.path.unlink(), id="no first segment"),
+        pytest.param(
+            lambda log: (log.roll(), (log.folder / FIRST_SEGMENT).unlink()), id="no first segment"
+        ),
         pytest.param(lambda log: frames.cut(log.path, 0), id="empty"),
         pytest.param(lambda log: frames.cut(log.path, log.head.end - 1), id="cut"),
         pytest.param(lambda log: frames.flip(log.path, 3), id="marker"),

@@ -106,9 +106,9 @@ async def test_erasing_reaches_a_record_whose_header_was_torn(root, options):
 
 
 async def test_a_second_delete_finishes_one_that_was_killed(root, options):
-    (log, records), (_, others) = lose_tail(root), lose_tail(root, "other")
+    (_, records), (_, others) = lose_tail(root), lose_tail(root, "other")
     journal = frames.write_journal(root, records + others)
-    log.folder.rename(root / "trash" / f"{log.instance:016x}-1")
+    frames.begin_delete(root, "s")
     (root / "trash" / "not ours").touch()
     async with SessionPersistence(root, **options) as store:
         assert not await store.delete("s")

@@ -147,13 +147,6 @@ async def test_a_session_that_cannot_be_written_does_not_stop_the_others(store, 
     assert await read_all(store) == events(0, 6)
 
 
-async def test_delete_works_where_a_folder_cannot_be_renamed(root, store, log, monkeypatch):
-    await log.close()
-    monkeypatch.setattr(os, "rename", fail(errno.EXDEV))
-    assert await store.delete("s")
-    assert not any((root / "sessions").iterdir())
-
-
 async def test_reading_needs_no_working_locks(root, store, monkeypatch):
     forger = frames.Forger(root)
     frames.write_journal(root, [forger.record(forger.events(events(0, 1)))])

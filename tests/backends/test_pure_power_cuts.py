@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import stat
+from functools import partial
 
 import pytest
 
@@ -31,7 +32,7 @@ class Disk:
         self._durable[self._pin(path)] = self._now(path)
 
     def cut(self):
-        """Unsynced bytes are lost. Of the unsynced changes to names, none or any one is kept."""
+        """Unsynced bytes are lost. Of the files with unsynced names, none or any one keeps them."""
         for path in self.top, *self.top.rglob("*"):
             self._pin(path)
         for lucky in [None, *self._unsynced_names()]:
@@ -60,8 +61,9 @@ class Disk:
     def _unsynced_names(self):
         for folder in filter(self._is_folder, list(self._pinned)):
             now = self._now(f"/proc/self/fd/{self._pinned[folder]}")
-            for name in {name for name, _ in now.items() ^ self._durable.get(folder, {}).items()}:
-                yield folder, name, now.get(name)
+            changed = now.items() ^ self._durable.get(folder, {}).items()
+            for file in {file for _, file in changed}:  # A rename within a folder is atomic.
+                yield folder, {name: now.get(name) for name, other in changed if other == file}
 
     def _restore(self, inode, path, lucky):
         if not self._is_folder(inode):
@@ -70,7 +72,7 @@ class Disk:
         path.mkdir()
         names = self._durable.get(inode, {})
         if lucky and lucky[0] == inode:
-            names = names | {lucky[1]: lucky[2]}
+            names = names | lucky[1]
         for name, child in names.items():
             if child is not None:
                 self._restore(child, path / name, lucky)
@@ -83,10 +85,16 @@ def disk(tmp_path, monkeypatch):
     disk = Disk(tmp_path / "top", tmp_path / "images")
     for name in "fsync", "fdatasync":
         monkeypatch.setattr(os, name, lambda fd: disk.sync(fd) if ours(fd, disk.top) else None)
+    monkeypatch.setattr(os, "rename", partial(rename_no_folder, os.rename))
     monkeypatch.setattr(lease, "SEGMENT_BYTES", 400)
     monkeypatch.setattr(lease, "FRAME_BYTES", 100)
     yield disk
     disk.close()
+
+
+def rename_no_folder(rename, source, target):
+    assert not os.path.isdir(source), "Btrfs may not mount after a folder is renamed"
+    rename(source, target)
 
 
 def ours(fd, top):
@@ -124,6 +132,11 @@ async def test_every_operation_is_atomic_and_then_durable(disk):
         await (await store.fork("s", new_header("t"), at=13)).close()
         both = {"s": events(0, 16), "t": events(0, 13)}
         await check_step(disk, {"s": events(0, 16)}, both)
+
+        async with await store.open("t", "write") as log:
+            await log.append(events(13, 14))
+        await check_step(disk, both, both := both | {"t": events(0, 14)})
+        assert len(frames.segments_of(disk.top / "store", "t")) > 1
 
         assert await store.delete("t")
         await check_step(disk, both, {"s": events(0, 16)})
@@ -207,19 +220,17 @@ async def replace_until_it_commits(root):
             await store.replace("s", [], revision=(await store.stat("s")).revision)
 
 
-@pytest.mark.parametrize("killed", ["delete", "rm", "replace"])
-async def test_tidying_up_first_syncs_what_a_killed_process_did_not(disk, tmp_path, killed):
+@pytest.mark.parametrize("killed", ["delete", "unnoted delete", "replace"])
+async def test_tidying_up_first_syncs_what_a_killed_process_did_not(disk, killed):
     root, logs = forge_crash(disk)
     async with SessionPersistence(root, **PURE) as store:
         await (await store.open("t", "write")).close()
-    folder, after = frames.folder_of(root, "s"), {"t": logs["t"]}
-    if killed == "delete":
-        folder.rename(root / "trash" / f"{1:016x}-1")
-    elif killed == "rm":
-        folder.rename(tmp_path / "elsewhere")
-    else:
+    after = {"t": logs["t"]}
+    if killed == "replace":
         await replace_until_it_commits(root)
         after["s"] = []
+    else:
+        frames.begin_delete(root, "s", note=killed == "delete")
     async with SessionPersistence(root, **PURE) as store:
         await (await store.create(new_header("unrelated"))).close()
     assert not frames.journals_of(root)
@@ -230,10 +241,11 @@ async def test_tidying_up_first_syncs_what_a_killed_process_did_not(disk, tmp_pa
 
 async def test_what_a_second_delete_removes_stays_removed(disk):
     root, _ = forge_crash(disk)
-    for number, name in enumerate("st"):
-        frames.folder_of(root, name).rename(root / "trash" / f"{1:016x}-{number}")
-    for folder in "sessions", "trash":
-        disk.keep(root / folder)
+    for name in "st":
+        frames.begin_delete(root, name)
+    (root / "trash" / f"{1:016x}-2").write_bytes(b"event of a draft")
+    for path in root.rglob("*"):
+        disk.keep(path)
     async with SessionPersistence(root, **PURE) as store:
         assert not await store.delete("s")
     await check_step(disk, {}, {}, erased=b"event ")

@@ -77,7 +77,7 @@ async def test_a_seek_reads_no_earlier_segment(written, root, reading):
         assert (await log.read(start)).events == EVENTS[start:]
 
 
-async def test_fork_and_replace_make_several_segments(written, root, reading):
+async def test_fork_and_replace_take_a_log_of_several_segments(written, root, reading):
     shutil.copytree(written, root)
     at = first_seqs(root)[1] + 31
     async with SessionPersistence(root, **reading) as store:
@@ -89,6 +89,25 @@ async def test_fork_and_replace_make_several_segments(written, root, reading):
     async with SessionPersistence(root, **(PURE if reading is NATIVE else NATIVE)) as store:
         assert await read_all(store, "child") == EVENTS[:at] + events(at, at + 1)
         assert await read_all(store) == EVENTS[:at]
+
+
+async def test_the_next_writer_finishes_a_killed_delete(written, root, reading):
+    shutil.copytree(written, root)
+    frames.begin_delete(root, "s")
+    async with SessionPersistence(root, **reading) as store:
+        assert (await store.stat("s"), await store.list()) == (None, [])
+        await (await store.create(new_header("unrelated"))).close()
+    assert not [*root.glob("sessions/*"), *root.glob("trash/*")]
+
+
+@pytest.mark.parametrize("note", [True, False])
+async def test_a_killed_delete_leaves_the_id_free(written, root, reading, note):
+    shutil.copytree(written, root)
+    frames.begin_delete(root, "s", note=note)
+    await store_batches(root, reading, [events(0, 2)])
+    assert [path.name for path in root.glob("sessions/*/*")] == [frames.FIRST_SEGMENT]
+    async with SessionPersistence(root, **reading) as store:
+        assert await read_all(store) == events(0, 2)
 
 
 async def test_a_reader_keeps_up_with_a_writer_that_rolls(root, options):

@@ -103,10 +103,10 @@ def test_a_whole_segment_is_lost(root, harm, index, lost):
     assert verdict(root) == ("damaged", [lost])
 
 
-def test_a_folder_with_no_segment_is_damaged(root):
+def test_the_empty_folder_of_a_killed_create_is_no_session(root):
     for segment in segments_of(forge(root).folder.parents[1], "s"):
         segment.unlink()
-    assert verdict(root) == ("damaged", [(0, None)])
+    assert run("verify", root, "--json").records == []
 
 
 @pytest.mark.parametrize("tear", ["cut", "hole", "uncommitted", "zeros"])

@@ -156,7 +156,7 @@ def test_a_killed_prune_leaves_each_session_whole_or_gone(root, options):
         while len(os.listdir(root / "sessions")) > 95:
             assert child.poll() is None, child.stderr.read()
     left = contents(root)
-    assert len(left) == len(os.listdir(root / "sessions"))
+    assert len(left) == len(list(root.glob(f"sessions/*/{0:020}.seg")))
     assert all(session.events == events(6) for session in left.values())
     put_idle(root, "last", 40)
     call(root, lambda store: store.prune(older_than=86400), **options)

@@ -189,3 +189,11 @@ class Forger:
         data = b"".join(frame.pack(self.first_seq) for frame in frames)
         lease = self.instance, key_of(self.id), self.token
         return replace(Record(*lease, self.first_seq, frames[0].offset, data), **fields)
+
+
+def begin_delete(root, session_id, *, note=True):
+    """Leaves what a delete does that is killed just after it has taken effect."""
+    folder, name = folder_of(root, session_id), f"{1:016x}-1"
+    if note:
+        (root / "trash" / f"{name}.{folder.name}").touch()
+    (folder / FIRST_SEGMENT).rename(folder / f"{name}.deleted")

@@ -5,7 +5,7 @@ import os
 import threading
 
 from .._errors import SessionPersistenceError
-from . import disk, layout, recovery
+from . import disk, folders, layout, recovery
 from .files import Files
 from .frames import CLOSE
 from .journals import Journal
@@ -13,7 +13,8 @@ from .locks import Claim, Instance
 
 
 def remove_other_segments(files: Files, folder: str, marker: int) -> None:
-    others = [segment for segment in layout.later_segments(folder) if segment[1] != marker]
+    later = layout.later_segments(layout.entries(folder))
+    others = [segment for segment in later if segment[1] != marker]
     if others:
         with files.disk.changing(folder):
             for segment in others:
@@ -67,6 +68,7 @@ class Collector:
             log = recovery.find(files, folder, None)
             if log and log.last.kind != CLOSE and log.last.lease == (journal.instance, token):
                 return
+            if log is None:  # Or a power cut could bring the session back without its journal.
+                folders.clear(files.disk, folder)
             index.needed_by.pop()
-        files.disk.sync_folder(files.paths.sessions)
         disk.remove(journal.path)

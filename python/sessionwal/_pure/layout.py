@@ -12,7 +12,8 @@ FIRST_SEGMENT = f"{0:020}.seg"
 
 FOLDER_NAME = re.compile(r"[a-z0-9_]{1,32}-([0-9a-f]{32})")
 JOURNAL_NAME = re.compile(r"([0-9a-f]{16})-([0-9]{1,20})\.jnl")
-TRASH_NAME = re.compile(r"([0-9a-f]{16})-[0-9]{1,20}")
+TRASH_NAME = re.compile(rf"([0-9a-f]{{16}})-[0-9]{{1,20}}(?:\.({FOLDER_NAME.pattern}))?")
+TOMBSTONE_NAME = re.compile(r"[0-9a-f]{16}-[0-9]{1,20}\.deleted")
 
 _LATER_SEGMENT_NAME = re.compile(r"([0-9]{20})-([0-9a-f]{16})\.seg")
 _FORMAT = re.compile(rb"sessionwal ([0-9]{1,9})")
@@ -71,15 +72,29 @@ def segment_path(folder: str, first_seq: int, marker: int) -> str:
     )
 
 
-def later_segments(folder: str) -> list[tuple[int, int]]:
+def later_segments(listing: list[str]) -> list[tuple[int, int]]:
     """The first seq and marker of each segment but the first, in order."""
-    found = [(int(name[1]), int(name[2], 16)) for name in names(folder, _LATER_SEGMENT_NAME)]
+    matches = filter(None, map(_LATER_SEGMENT_NAME.fullmatch, listing))
+    found = [(int(name[1]), int(name[2], 16)) for name in matches]
     return sorted(segment for segment in found if 0 < segment[0] < 1 << 64)
 
 
+def exists(folder: str) -> bool:
+    """Whether a folder holds a session, if only a damaged one."""
+    found = entries(folder)
+    return FIRST_SEGMENT in found or (
+        bool(later_segments(found)) and not any(map(TOMBSTONE_NAME.fullmatch, found))
+    )
+
+
 def names(folder: str, pattern: re.Pattern[str]) -> list[re.Match[str]]:
-    """The entries of a folder that fit a pattern. A missing folder has none."""
+    """The entries of a folder that fit a pattern."""
+    return [found for found in map(pattern.fullmatch, entries(folder)) if found]
+
+
+def entries(folder: str) -> list[str]:
+    """A missing folder has none."""
     try:
-        return [found for found in map(pattern.fullmatch, os.listdir(folder)) if found]
+        return os.listdir(folder)
     except FileNotFoundError:
         return []

@@ -45,8 +45,9 @@ def now_us() -> int:
 class Lease:
     """Between its calls all of the segment is synced, so it keeps no descriptor."""
 
-    def __init__(self, files: Files, claim: Claim, folder: str, marker: int, tip: Tip) -> None:
-        self.folder = folder
+    def __init__(self, files: Files, claim: Claim, marker: int, tip: Tip) -> None:
+        self.folder = ""
+        """Empty while it writes a draft."""
         self.marker = marker
         self.tip = tip
         self.first_seq = 0
@@ -57,15 +58,16 @@ class Lease:
         self._synced = tip.offset
         self._incarnation: object = None
         self._fd = -1
+        self._draft = ""
 
     @classmethod
     def build(
-        cls, files: Files, claim: Claim, folder: str, head: Head, at: int, batches: Iterable[Batch]
+        cls, files: Files, claim: Claim, draft: str, head: Head, at: int, batches: Iterable[Batch]
     ) -> Self:
-        """Make a folder with a whole log in it, created at the time `at`, and sync it."""
-        lease = cls(files, claim, folder, secrets.randbits(64), Tip(0, 0, 0, at))
-        os.mkdir(folder, disk.FOLDER_MODE)
-        with files.disk.changing(folder), lease._opened(disk.CREATE):
+        """Write a whole log, created at the time `at`, as one segment, and sync it."""
+        lease = cls(files, claim, secrets.randbits(64), Tip(0, 0, 0, at))
+        lease._draft = draft
+        with lease._opened(disk.CREATE):
             lease.tip = lease._write(HEAD, lease.tip, frames.pack_head(head))
             lease._store(batches, MARK)
         return lease
@@ -75,9 +77,9 @@ class Lease:
         """Take over a log, and repair it unless it was closed."""
         state = log.state
         tip = Tip(log.end, state.next_seq, state.digest, state.time)
-        lease = cls(files, claim, log.folder, log.last.marker, tip)
+        lease = cls(files, claim, log.last.marker, tip)
+        lease.folder, lease.closed = log.folder, log.closed
         lease.first_seq, lease.earlier_bytes = log.first_seqs[-1], log.earlier_bytes
-        lease.closed = log.closed
         with lease._opened(os.O_WRONLY):
             if not log.closed:
                 lease._repair(log)
@@ -85,6 +87,8 @@ class Lease:
 
     @property
     def path(self) -> str:
+        if not self.folder:
+            return self._draft
         return layout.segment_path(self.folder, self.first_seq, self.marker)
 
     def commit(self, batches: list[Batch], *, closing: bool = False) -> None:
@@ -123,7 +127,7 @@ class Lease:
         self.closed = False
         try:
             for batch in _merged(batches):
-                if self.tip.offset >= SEGMENT_BYTES:
+                if self.folder and self.tip.offset >= SEGMENT_BYTES:
                     self._roll()
                 self._append(batch)
         except (disk.SyncError, _errors.SessionOwnershipLostError):

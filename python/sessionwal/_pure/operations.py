@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from .. import _errors
 from .._engine import Info, NewSession, Position, Writer
 from .._errors import SessionPersistenceCorruptionError, SessionPersistenceError
-from . import codec, disk, layout, recovery
+from . import codec, layout, recovery
 from .cleanup import Collector, remove_other_segments
 from .files import Files
 from .frames import Head
@@ -75,16 +75,10 @@ class Operations:
             return False
         files, folder = self._files, self._files.paths.folder(session_id)
         with self._claimed(session_id, _errors.already_owned, keep=False) as claim:
-            exists = os.path.lexists(folder)
+            exists = layout.exists(folder)
             if exists and seen is not None and not self._stands_at(session_id, seen):
                 return False
-            # All but the rename is done for an absent session too, to finish a killed delete.
-            with (
-                files.trash.entry(claim.instance) as path,
-                files.disk.changing(files.paths.sessions),
-            ):
-                if exists:
-                    _discard(folder, path)
+            files.trash.delete(claim.instance, folder)
             self._collector.erase(claim)
             return exists
 
@@ -148,14 +142,9 @@ class Operations:
             # Once the swap is visible, the old log's journal may go, though a power cut could
             # still bring that log back. So it is made whole first.
             Lease.resume(files, claim, log)
-            # The later segments count for nothing until the first, which comes last, commits them.
-            for segments in layout.later_segments(built), [(0, lease.marker)]:
-                if segments:
-                    lease.check_claim()
-                    with files.disk.changing(log.folder):
-                        for segment in segments:
-                            source = layout.segment_path(built, *segment)
-                            os.rename(source, layout.segment_path(log.folder, *segment))
+            lease.check_claim()
+            with files.disk.changing(log.folder):
+                os.rename(built, f"{log.folder}/{layout.FIRST_SEGMENT}")
         lease.folder = log.folder
         lease.commit([], closing=True)
         remove_other_segments(files, log.folder, lease.marker)
@@ -174,7 +163,7 @@ class Operations:
 
     def _exists(self, session_id: str) -> bool:
         self._files.paths.check_format()
-        return _is_there(self._files.paths.folder(session_id))
+        return layout.exists(self._files.paths.folder(session_id))
 
     def _has_store(self) -> bool:
         return self._files.paths.check_format() or _is_there(self._files.paths.sessions)
@@ -201,7 +190,7 @@ class Operations:
         if self._exists(session_id):
             raise _errors.already_exists(session_id)
         with self._claimed(session_id, _errors.already_exists, keep=True) as claim:
-            if _is_there(self._files.paths.folder(session_id)):
+            if layout.exists(self._files.paths.folder(session_id)):
                 raise _errors.already_exists(session_id)
             yield claim
 
@@ -209,16 +198,6 @@ class Operations:
 def _with_queue(stored_bytes: int, log: Log | None, info: Info, queued: list[Batch]) -> View:
     size = stored_bytes + sum(len(batch.data) for batch in queued)
     return View(info._replace(size_bytes=size), log, queued)
-
-
-def _discard(folder: str, trash_path: str) -> None:
-    try:
-        os.rename(folder, trash_path)
-    except OSError as error:
-        if error.errno != errno.EXDEV:  # An overlay cannot rename a folder of its lower layer.
-            raise
-        disk.remove(f"{folder}/{layout.FIRST_SEGMENT}")  # First, so that no shorter log is seen.
-        disk.remove(folder)
 
 
 def _is_there(path: str) -> bool:

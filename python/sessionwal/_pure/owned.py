@@ -1,14 +1,13 @@
 """A claimed session's way into its files: by recovery if it is stored, by building it if not."""
 
 import errno
-import os
 import secrets
 from collections.abc import Iterable
 from typing import Self
 
 from .. import _errors
 from .._engine import Info, NewSession, Position
-from . import disk, frames, recovery
+from . import disk, folders, frames, recovery
 from .cleanup import Collector, remove_other_segments
 from .files import Files
 from .frames import Head
@@ -71,14 +70,14 @@ class Owned:
             ) from None
 
     def publish(self, batches: Iterable[Batch]) -> Lease:
-        """Give a new session its folder, which appears whole or not at all."""
+        """Store a new session, which appears whole or not at all."""
         files, info = self._files, self.info
         head = Head(info.position.identity, NewSession(info.id, info.header, info.inherited))
         with files.trash.scratch(self._claim.instance) as built:
             lease = Lease.build(files, self._claim, built, head, info.updated_us, batches)
             lease.folder = files.paths.folder(info.id)
             with files.disk.changing(files.paths.sessions):
-                os.rename(built, lease.folder)
+                folders.move_in(files.disk, built, lease.folder)
         self._lease = lease
         return lease
 

@@ -87,7 +87,7 @@ def find(
             try:
                 log, segment, opening = _last_segment(stack, folder, session_id)
             except SessionPersistenceCorruptionError:
-                if os.path.lexists(folder):
+                if layout.exists(folder):
                     raise
                 return None  # Row 1
             last = log.last
@@ -133,7 +133,8 @@ def _last_segment(
     if head is None or layout.folder_name(head.session.id) != os.path.basename(folder):
         raise segment.damage("the opening frame is not this session's", 0, 0)  # Row 2
     segment.session_id = head.session.id
-    firsts = [0, *(seq for seq, other in layout.later_segments(folder) if other == marker)]
+    later = layout.later_segments(layout.entries(folder))
+    firsts = [0, *(seq for seq, other in later if other == marker)]
     earlier_bytes = 0
     if firsts[-1]:
         segment = stack.enter_context(Segment(head.session.id, folder, firsts[-1], marker))

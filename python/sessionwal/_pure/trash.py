@@ -1,10 +1,10 @@
-"""The `trash` folder, where files are built before they get their name, and go after losing it."""
+"""The `trash` folder: files that are not yet in place, and notes of deletes under way."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 
-from . import disk, layout
+from . import disk, folders, layout
 from .locks import Instance, Locks
 
 
@@ -16,35 +16,46 @@ class Trash:
         self._in_use: set[str] = set()
 
     @contextlib.contextmanager
-    def entry(self, instance: Instance) -> Iterator[str]:
-        """An unused path. Whatever the block leaves there waits for a `sweep`."""
-        name = f"{instance.id:016x}-{next(instance.trash_numbers)}"
-        self._in_use.add(name)
-        try:
-            yield f"{self._paths.trash}/{name}"
-        finally:
-            self._in_use.remove(name)
-
-    @contextlib.contextmanager
     def scratch(self, instance: Instance) -> Iterator[str]:
         """An unused path to build at. Whatever the block leaves there is removed."""
-        with self.entry(instance) as path:
+        with self._entry(_new_name(instance)) as path:
             try:
                 yield path
             finally:
                 with contextlib.suppress(OSError):
                     disk.remove(path)
 
+    def delete(self, instance: Instance, folder: str) -> None:
+        """Remove a session's folder durably, or what a killed delete has left of it."""
+        name = _new_name(instance)
+        # The note leads a sweep to what a crash leaves in the folder. A full disk may refuse it.
+        with self._entry(f"{name}.{os.path.basename(folder)}") as note:
+            with contextlib.suppress(OSError):
+                os.close(os.open(note, disk.CREATE, disk.FILE_MODE))
+            with self._disk.changing(self._paths.sessions):
+                folders.bury(folder, name)
+                folders.remove(self._disk, folder)
+            disk.remove(note)
+
     def sweep(self, instance: Instance) -> None:
         """Remove what dead instances have left, and what this one has."""
-        garbage = [
-            name[0]
-            for name in layout.names(self._paths.trash, layout.TRASH_NAME)
-            if name[0] not in self._in_use
-            and ((owner := int(name[1], 16)) == instance.id or self._locks.is_dead(owner))
-        ]
-        if garbage:
-            # Or a power cut could bring a deleted session back without some of its files.
-            self._disk.sync_folder(self._paths.sessions)
-        for name in garbage:
-            disk.remove(os.path.join(self._paths.trash, name))
+        for name in layout.names(self._paths.trash, layout.TRASH_NAME):
+            owner, deleting = int(name[1], 16), name[2]
+            if name[0] not in self._in_use and (owner == instance.id or self._locks.is_dead(owner)):
+                if deleting:
+                    with self._disk.changing(self._paths.sessions):
+                        folders.remove_if_buried(self._disk, f"{self._paths.sessions}/{deleting}")
+                disk.remove(f"{self._paths.trash}/{name[0]}")
+
+    @contextlib.contextmanager
+    def _entry(self, name: str) -> Iterator[str]:
+        """Whatever the block leaves at this path waits for a `sweep`."""
+        self._in_use.add(name)
+        try:
+            yield f"{self._paths.trash}/{name}"
+        finally:
+            self._in_use.remove(name)
+
+
+def _new_name(instance: Instance) -> str:
+    return f"{instance.id:016x}-{next(instance.trash_numbers)}"

@@ -162,9 +162,9 @@ impl Store {
     pub fn folders(&self) -> Result<Vec<(String, Option<Vec<u8>>)>> {
         self.root.check_format()?;
         let named = self.root.folders(b"")?.into_iter().filter_map(|folder| {
-            let first = end::open_first(&self.root, &folder).ok().flatten();
+            let first = end::open_first(&self.root, &folder).transpose()?.ok();
             let head = first.and_then(|mut first| end::read_head(&mut first, &folder).ok());
-            Some((folder.path.file_name()?.to_str()?.into(), head.map(|(_, head)| head.id)))
+            Some((folder.name().into(), head.map(|(_, head)| head.id)))
         });
         Ok(named.collect())
     }

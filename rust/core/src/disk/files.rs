@@ -86,6 +86,13 @@ impl Files {
         if_present(named(removed, "remove", path)).map(drop)
     }
 
+    pub fn remove_if_empty(&self, folder: &Path) -> Result<()> {
+        match self.disk.remove_folder(folder) {
+            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
+            removed => if_present(named(removed, "remove", folder)).map(drop),
+        }
+    }
+
     pub fn write(&self, file: &File, bytes: &[u8], offset: u64) -> Result<()> {
         named(file.inner.write_all_at(bytes, offset), "write", &file.path)?;
         self.written_bytes.fetch_add(bytes.len() as u64, Relaxed);

@@ -135,13 +135,10 @@ barriers! {
     StorePath,
     /// The format file, before it gets its name.
     FormatFile,
-    /// The last segment of a draft, before it gets its name.
+    /// A new session's first segment, before it gets its name.
     DraftSegment,
-    /// An earlier segment of a draft.
-    DraftFullSegment,
-    /// The names in a new session's folder.
-    DraftFolder,
-    /// The name of a new session.
+    FirstSegmentName,
+    /// The name of a new session's folder.
     SessionName,
     /// The START of the next segment, before it gets its name.
     NextSegment,
@@ -157,20 +154,20 @@ barriers! {
     RecoveredFolder,
     /// The same for the name of the session.
     RecoveredName,
-    /// The last segment of a replacement, before it gets its name.
+    /// A replacement, before it gets its name.
     ReplacementSegment,
-    /// The later segments of a replacement, before the first commits it.
-    ReplacementNames,
     Replacement,
     /// The removal of the segments that were replaced.
     ReplacedSegments,
-    /// The rename that deletes a session, before its files go.
+    /// The rename that deletes a session, before its segments or its journals go.
+    Tombstone,
+    /// The removal of those segments, before the tombstone goes.
+    DeletedSegments,
+    /// The removal of a deleted session's folder.
     Deletion,
     /// The zeros over a session's journal records.
     ErasedRecords,
     /// The removal of journals that held an erased session.
     ErasedJournals,
     ErasedTrash,
-    /// A killed delete's rename, before the session's trash and journals go.
-    Collection,
 }

@@ -1,5 +1,6 @@
 //! The names of a store's files, and the bytes that its locks stand on.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
@@ -9,6 +10,7 @@ use super::frame::Place;
 pub const FORMAT_VERSION: u64 = 1;
 const FORMAT_PREFIX: &str = "sessionwal ";
 const SLUG_BYTES: usize = 32;
+const TOMBSTONE_SUFFIX: &str = ".deleted";
 
 /// The hash that stands for a session id.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -62,20 +64,32 @@ pub struct Folder {
 
 impl Folder {
     pub fn is_of(&self, id: &[u8]) -> bool {
-        let name = self.path.file_name().and_then(|name| name.to_str()?.split_once('-'));
-        self.key == Key::of(id) && name.is_some_and(|(prefix, _)| prefix == slug(id))
+        self.key == Key::of(id)
+            && self.name().split_once('-').is_some_and(|(prefix, _)| prefix == slug(id))
     }
 
-    pub fn segment(&self, place: Place) -> PathBuf {
-        self.path.join(segment_name(place))
+    pub fn name(&self) -> &str {
+        self.path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+
+    pub fn segment(&self, Place { marker, first_seq }: Place) -> PathBuf {
+        self.path.join(match first_seq {
+            0 => format!("{first_seq:020}.seg"),
+            _ => format!("{first_seq:020}-{marker:016x}.seg"),
+        })
+    }
+
+    pub fn first_segment(&self) -> PathBuf {
+        self.segment(Place { marker: 0, first_seq: 0 })
+    }
+
+    pub fn tombstone(&self, name: Numbered) -> PathBuf {
+        self.path.join(format!("{name}{TOMBSTONE_SUFFIX}"))
     }
 }
 
-pub fn segment_name(Place { marker, first_seq }: Place) -> String {
-    match first_seq {
-        0 => format!("{first_seq:020}.seg"),
-        _ => format!("{first_seq:020}-{marker:016x}.seg"),
-    }
+pub fn is_tombstone(name: &str) -> bool {
+    name.strip_suffix(TOMBSTONE_SUFFIX).and_then(Numbered::parse).is_some()
 }
 
 /// The place of a segment other than the first.
@@ -85,7 +99,7 @@ pub fn parse_later_segment(name: &str) -> Option<Place> {
     Some(Place { marker: hex(marker, 16)? as u64, first_seq })
 }
 
-/// A journal, or an entry of the trash.
+/// What makes the name of a journal, a tombstone or an entry of the trash unique.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Numbered {
     pub instance: u64,
@@ -93,14 +107,27 @@ pub struct Numbered {
 }
 
 impl Numbered {
-    pub fn of_trash(name: &str) -> Option<Self> {
+    fn parse(name: &str) -> Option<Self> {
         let (instance, number) = name.split_once('-')?;
         Some(Self { instance: hex(instance, 16)? as u64, number: decimal(number)? })
     }
 
     pub fn of_journal(name: &str) -> Option<Self> {
-        Self::of_trash(name.strip_suffix(".jnl")?)
+        Self::parse(name.strip_suffix(".jnl")?)
     }
+}
+
+impl fmt::Display for Numbered {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:016x}-{}", self.instance, self.number)
+    }
+}
+
+/// An entry of the trash: a file in the making, or a note that a folder is being deleted.
+#[derive(Debug, Clone)]
+pub struct Trash {
+    pub name: Numbered,
+    pub deleting: Option<Folder>,
 }
 
 #[derive(Debug)]
@@ -134,12 +161,23 @@ impl Layout {
         Some(Folder { key: Key::of_folder(name)?, path: self.sessions.join(name) })
     }
 
-    pub fn journal(&self, Numbered { instance, number }: Numbered) -> PathBuf {
-        self.journals.join(format!("{instance:016x}-{number}.jnl"))
+    pub fn journal(&self, name: Numbered) -> PathBuf {
+        self.journals.join(format!("{name}.jnl"))
     }
 
-    pub fn trash_entry(&self, Numbered { instance, number }: Numbered) -> PathBuf {
-        self.trash.join(format!("{instance:016x}-{number}"))
+    pub fn trash_path(&self, Trash { name, deleting }: &Trash) -> PathBuf {
+        self.trash.join(match deleting {
+            None => name.to_string(),
+            Some(folder) => format!("{name}.{}", folder.name()),
+        })
+    }
+
+    pub fn trash_named(&self, name: &str) -> Option<Trash> {
+        let (name, deleting) = match name.split_once('.') {
+            None => (name, None),
+            Some((name, folder)) => (name, Some(self.folder_named(folder)?)),
+        };
+        Some(Trash { name: Numbered::parse(name)?, deleting })
     }
 }
 

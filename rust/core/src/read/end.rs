@@ -109,7 +109,7 @@ pub fn open_first(root: &Root, folder: &Folder) -> Result<Option<Segment>> {
     let place = Place { marker: 0, first_seq: 0 };
     let path = folder.segment(place);
     let Some(mut first) = if_present(Segment::open(&root.files, &path, place))? else {
-        return match root.exists(folder)? {
+        return match root.has_remains(folder)? {
             true => Err(Error::corrupt(&path, 0, 0, "the first segment is missing")),
             false => Ok(None),
         };

@@ -63,7 +63,14 @@ impl Root {
     }
 
     pub fn exists(&self, folder: &Folder) -> Result<bool> {
-        Ok(self.files.stat(&folder.path)?.is_some())
+        Ok(self.files.stat(&folder.first_segment())?.is_some() || self.has_remains(folder)?)
+    }
+
+    /// Whether a folder without a first segment has lost it by damage, and not to a `delete`.
+    pub fn has_remains(&self, folder: &Folder) -> Result<bool> {
+        let names = self.files.list(&folder.path)?;
+        Ok(names.iter().any(|name| names::parse_later_segment(name).is_some())
+            && !names.iter().any(|name| names::is_tombstone(name)))
     }
 
     /// Asks through a descriptor of its own, which sees this process's locks like any others.

@@ -1,13 +1,13 @@
 //! Removes what dead instances and erased sessions have left in the journals and the trash.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
+use super::deletion;
 use super::instance::Claim;
 use super::tail::WRITE_BYTES;
 use crate::disk::{Barrier, Mode};
 use crate::error::Result;
-use crate::format::names::{Folder, Key, Numbered};
+use crate::format::names::{Folder, Key, Numbered, Trash};
 use crate::format::record::Record;
 use crate::read::root::Root;
 use crate::read::window::Window;
@@ -15,7 +15,7 @@ use crate::read::{end, journals};
 
 /// Removes dead instances' trash, and those of their journals that no session needs any more.
 pub fn collect(root: &Root) -> Result<()> {
-    let mut garbage = dead_trash(root)?;
+    remove_trash(root, &dead_trash(root)?)?;
     let mut folders = None;
     for journal in journals::list(root)? {
         if root.is_alive(journal.instance)? {
@@ -29,10 +29,10 @@ pub fn collect(root: &Root) -> Result<()> {
         };
         // A session that cannot be read keeps its journal, and no other.
         if is_needed(root, journal, folders).is_ok_and(|needed| !needed) {
-            garbage.push(root.layout.journal(journal));
+            root.files.remove(&root.layout.journal(journal))?;
         }
     }
-    remove(root, &garbage)
+    Ok(())
 }
 
 fn by_key(folders: Vec<Folder>) -> BTreeMap<Key, Folder> {
@@ -43,8 +43,12 @@ fn is_needed(root: &Root, journal: Numbered, folders: &BTreeMap<Key, Folder>) ->
     let Some((_, index)) = journals::open(root, journal, Mode::Read)? else { return Ok(false) };
     for (key, records) in &index.records {
         let Some(folder) = folders.get(key) else { continue };
-        let lease =
-            end::unclosed_lease(root, folder)?.filter(|lease| lease.instance == journal.instance);
+        let lease = end::unclosed_lease(root, folder)?;
+        // Or a power cut could undo a delete, and bring the session back without its journal.
+        if lease.is_none() && !root.exists(folder)? {
+            deletion::clear(root, folder)?;
+        }
+        let lease = lease.filter(|lease| lease.instance == journal.instance);
         if lease.is_some_and(|lease| records.iter().any(|record| record.token == lease.token)) {
             return Ok(true);
         }
@@ -52,25 +56,23 @@ fn is_needed(root: &Root, journal: Numbered, folders: &BTreeMap<Key, Folder>) ->
     Ok(false)
 }
 
-fn dead_trash(root: &Root) -> Result<Vec<PathBuf>> {
+fn dead_trash(root: &Root) -> Result<Vec<Trash>> {
     let mut dead = Vec::new();
-    for entry in
-        root.files.list(&root.layout.trash)?.iter().filter_map(|name| Numbered::of_trash(name))
-    {
-        if !root.is_alive(entry.instance)? {
-            dead.push(root.layout.trash_entry(entry));
+    for name in root.files.list(&root.layout.trash)? {
+        if let Some(entry) = root.layout.trash_named(&name)
+            && !root.is_alive(entry.name.instance)?
+        {
+            dead.push(entry);
         }
     }
     Ok(dead)
 }
 
-fn remove(root: &Root, garbage: &[PathBuf]) -> Result<()> {
-    if !garbage.is_empty() {
-        // A killed delete may have left its rename unsynced, and a power cut would then bring the
-        // session back without its files or its journal.
-        root.files.sync_folder(&root.layout.sessions, Barrier::Collection)?;
-    }
-    garbage.iter().try_for_each(|path| root.files.remove(path))
+fn remove_trash(root: &Root, entries: &[Trash]) -> Result<()> {
+    entries.iter().try_for_each(|entry| {
+        entry.deleting.iter().try_for_each(|folder| deletion::finish(root, folder))?;
+        root.files.remove(&root.layout.trash_path(entry))
+    })
 }
 
 /// Wipes every copy of a session's events outside its folder, once it is durably deleted or
@@ -80,8 +82,9 @@ pub fn erase(root: &Root, claim: &Claim) -> Result<()> {
         erase_records(root, journal, claim.folder.key)?;
     }
     let litter = claim.instance.litter.lock().clone();
-    remove(root, &[dead_trash(root)?, litter.clone()].concat())?;
-    claim.instance.litter.lock().retain(|path| !litter.contains(path));
+    remove_trash(root, &[dead_trash(root)?, litter.clone()].concat())?;
+    let is_removed = |entry: &Trash| litter.iter().any(|removed| removed.name == entry.name);
+    claim.instance.litter.lock().retain(|entry| !is_removed(entry));
     root.files.sync_folder(&root.layout.journals, Barrier::ErasedJournals)?;
     root.files.sync_folder(&root.layout.trash, Barrier::ErasedTrash)
 }

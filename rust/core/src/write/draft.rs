@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::deletion;
 use super::failure::{Attempt, Failure};
 use super::instance::Instance;
 use super::tail::{Opening, Tail};
@@ -11,40 +12,42 @@ use crate::error::Result;
 use crate::format::events::Chunk;
 use crate::format::frame::{Head, Kind, Place};
 use crate::format::framer::{Framer, Pen};
-use crate::format::names::{self, Folder};
+use crate::format::names::{Folder, Trash};
 use crate::format::{LeaseId, State};
 use crate::read::root::Root;
 
-/// An entry of the trash, which is removed unless it has been renamed away.
-pub struct Scratch<'a> {
+/// A file in the trash, which is removed unless it has been renamed away.
+struct Scratch<'a> {
     root: &'a Root,
     instance: &'a Instance,
-    pub path: PathBuf,
-    moved: bool,
+    /// `None` once it has been renamed.
+    entry: Option<Trash>,
+    path: PathBuf,
 }
 
 impl<'a> Scratch<'a> {
     fn new(root: &'a Root, instance: &'a Instance) -> Self {
-        Self { root, instance, path: instance.trash_entry(root), moved: false }
+        let entry = instance.new_trash(None);
+        Self { root, instance, path: root.layout.trash_path(&entry), entry: Some(entry) }
     }
 
     fn rename(&mut self, to: &Path) -> Result<()> {
-        self.root.files.rename(&self.path, to).inspect(|()| self.moved = true)
+        self.root.files.rename(&self.path, to).inspect(|()| self.entry = None)
     }
 }
 
 impl Drop for Scratch<'_> {
     fn drop(&mut self) {
-        if !self.moved && self.root.files.remove(&self.path).is_err() {
-            self.instance.litter.lock().push(self.path.clone());
+        if self.entry.is_some() && self.root.files.remove(&self.path).is_err() {
+            self.instance.litter.lock().extend(self.entry.take());
         }
     }
 }
 
-/// A session's folder in the making.
+/// A first segment in the making. It never rolls, so that one rename puts a whole log in place.
 pub struct Draft<'a> {
     pub tail: Tail,
-    pub scratch: Scratch<'a>,
+    scratch: Scratch<'a>,
 }
 
 impl<'a> Draft<'a> {
@@ -56,30 +59,41 @@ impl<'a> Draft<'a> {
         time_us: u64,
     ) -> Result<Self> {
         let scratch = Scratch::new(root, instance);
-        root.files.make_folder(&scratch.path)?;
         let place = Place { marker: root.files.random()?, first_seq: 0 };
         let state = State { time_us, ..State::default() };
         let pen = Pen { place, lease, offset: 0, state, synced: 0 };
-        let path = scratch.path.join(names::segment_name(place));
-        Ok(Self {
-            tail: Tail::create(&root.files, path, pen, Opening::Head(&head.encode()))?,
-            scratch,
-        })
+        let opening = Opening::Head(&head.encode());
+        Ok(Self { tail: Tail::create(&root.files, scratch.path.clone(), pen, opening)?, scratch })
     }
 
     pub fn write(&mut self, framer: Framer, chunks: &[Arc<Chunk>]) -> Result<()> {
-        let Root { files, config, .. } = self.scratch.root;
-        let has_events = self.tail.pen.state.count > self.tail.pen.place.first_seq;
-        if has_events && self.tail.pen.offset >= config.segment_bytes {
-            self.tail.write_trailer(files, Kind::Seal);
-            files.sync(&self.tail.file(files)?, Barrier::DraftFullSegment)?;
-            let pen = self.tail.next_pen();
-            let path = self.scratch.path.join(names::segment_name(pen.place));
-            self.tail = Tail::create(files, path, pen, Opening::After(&self.tail))?;
-        }
         // Nobody sees a draft before it is synced, so each batch vouches for those before it.
         self.tail.pen.synced = self.tail.pen.offset;
-        self.tail.write(files, framer, chunks, &mut Vec::new())
+        self.tail.write(&self.scratch.root.files, framer, chunks, &mut Vec::new())
+    }
+
+    /// Makes a synced draft the first segment of `folder`, which is then to be synced.
+    pub fn rename_into(&mut self, folder: &Folder) -> Result<()> {
+        let path = folder.first_segment();
+        self.scratch.rename(&path).inspect(|()| self.tail.moved_to(&path))
+    }
+
+    /// The same for a new session. Gives its folder, opened.
+    ///
+    /// The folder is made in its place: Btrfs can log one that is renamed during a sync of its
+    /// parent under both names, and then fails to mount after a power cut.
+    fn move_in(mut self, folder: &Folder) -> Result<(Tail, File)> {
+        let root = self.scratch.root;
+        loop {
+            deletion::make_folder_anew(root, folder)?;
+            let opened = root.files.open(&folder.path, Mode::Folder);
+            match opened.and_then(|opened| self.rename_into(folder).map(|()| opened)) {
+                // Whoever finishes a delete of this id may have taken the empty folder for its own.
+                Err(error)
+                    if error.is_missing_file() && root.files.stat(&folder.path)?.is_none() => {}
+                moved => return Ok((self.tail, moved?)),
+            }
+        }
     }
 }
 
@@ -89,25 +103,21 @@ pub fn publish(root: &Root, drafts: Vec<(Result<Draft<'_>>, &Folder)>) -> Vec<At
         return Vec::new();
     }
     let files = &root.files;
-    let (drafts, folders): (Vec<_>, Vec<_>) = drafts.into_iter().unzip();
-    let mut drafts: Vec<_> =
-        drafts.into_iter().map(|draft| draft.map_err(Failure::Write)).collect();
-    // Opened first: a session whose name cannot be synced must not get one.
+    // Folders are opened before the rename: a session whose name cannot be synced must not get one.
     let sessions = files.open(&root.layout.sessions, Mode::Folder);
-    sync_each(root, &mut drafts, Barrier::DraftSegment, |draft| {
+    let written = drafts.into_iter().map(|(draft, folder)| {
         sessions.as_ref().map_err(Clone::clone)?;
-        draft.tail.file(files).inspect(|_| draft.tail.file = None)
+        let mut draft = draft?;
+        let file = draft.tail.file(files)?;
+        draft.tail.file = None;
+        Ok(((draft, folder), file))
     });
-    sync_each(root, &mut drafts, Barrier::DraftFolder, |draft| {
-        files.open(&draft.scratch.path, Mode::Folder)
+    let written = written.map(|written: Result<_>| written.map_err(Failure::Write));
+    let synced = sync_each(root, written.collect(), Barrier::DraftSegment);
+    let moved = synced.into_iter().map(|synced| {
+        synced.and_then(|(draft, folder)| draft.move_in(folder).map_err(Failure::Write))
     });
-    let rename = |(draft, folder): (Attempt<Draft<'_>>, &Folder)| {
-        let Draft { mut tail, mut scratch } = draft?;
-        scratch.rename(&folder.path).map_err(Failure::Write)?;
-        tail.moved_to(&folder.segment(tail.pen.place));
-        Ok(tail)
-    };
-    let tails: Vec<_> = drafts.into_iter().zip(folders).map(rename).collect();
+    let tails = sync_each(root, moved.collect(), Barrier::FirstSegmentName);
     let named = match tails.iter().any(Attempt::is_ok) {
         true => sessions.and_then(|sessions| files.sync(&sessions, Barrier::SessionName)),
         false => Ok(()),
@@ -118,27 +128,15 @@ pub fn publish(root: &Root, drafts: Vec<(Result<Draft<'_>>, &Folder)>) -> Vec<At
         .collect()
 }
 
-/// Syncs one file of each draft that has not failed yet.
-fn sync_each<'a>(
-    root: &Root,
-    drafts: &mut [Attempt<Draft<'a>>],
-    barrier: Barrier,
-    open: impl Fn(&mut Draft<'a>) -> Result<File>,
-) {
-    let mut opened = Vec::new();
-    for entry in drafts.iter_mut() {
-        match entry.as_mut().map(&open) {
-            Ok(Ok(file)) => opened.push(file),
-            Ok(Err(error)) => *entry = Err(Failure::Write(error)),
-            Err(_) => {}
-        }
-    }
-    let synced = root.files.sync_each(&opened, barrier);
-    for (entry, synced) in drafts.iter_mut().filter(|entry| entry.is_ok()).zip(synced) {
-        if let Err(error) = synced {
-            *entry = Err(Failure::Sync(error));
-        }
-    }
+/// Syncs the file of each item that has not failed yet, all at once.
+fn sync_each<T>(root: &Root, items: Vec<Attempt<(T, File)>>, barrier: Barrier) -> Vec<Attempt<T>> {
+    let files: Vec<_> = items.iter().flatten().map(|(_, file)| file.clone()).collect();
+    let mut synced = root.files.sync_each(&files, barrier).into_iter();
+    let outcome = |item: Attempt<(T, File)>| {
+        let (item, _) = item?;
+        synced.next().transpose().map(|_| item).map_err(Failure::Sync)
+    };
+    items.into_iter().map(outcome).collect()
 }
 
 /// Moves a tail that has just been synced on to a new segment.

@@ -1,7 +1,6 @@
 //! A store as a writer: its root set up, its place in the lock file, and its claims on sessions.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -9,14 +8,14 @@ use crate::Lock;
 use crate::disk::{Barrier, File, FileId, Filesystem, Mode};
 use crate::error::{Error, Result};
 use crate::format::LeaseId;
-use crate::format::names::{self, Folder, Numbered};
+use crate::format::names::{self, Folder, Numbered, Trash};
 use crate::read::root::Root;
 
 pub struct Instance {
     pub id: u64,
     pub filesystem: Filesystem,
     /// Entries of the trash that could not be removed. The next erasure tries again.
-    pub litter: Lock<Vec<PathBuf>>,
+    pub litter: Lock<Vec<Trash>>,
     /// `None` once the store is closed, which a closed lease may outlive.
     locks: Lock<Option<File>>,
     locks_file_id: FileId,
@@ -83,7 +82,7 @@ impl Instance {
                 synced => synced?,
             }
         }
-        let draft = self.trash_entry(root);
+        let draft = layout.trash_path(&self.new_trash(None));
         let file = files.open(&draft, Mode::Create)?;
         files.write(&file, names::format_text().as_bytes(), 0)?;
         files.sync(&file, Barrier::FormatFile)?;
@@ -124,8 +123,8 @@ impl Instance {
         Numbered { instance: self.id, number: self.counter.fetch_add(1, Relaxed) }
     }
 
-    pub fn trash_entry(&self, root: &Root) -> PathBuf {
-        root.layout.trash_entry(self.new_name())
+    pub fn new_trash(&self, deleting: Option<Folder>) -> Trash {
+        Trash { name: self.new_name(), deleting }
     }
 }
 

@@ -6,12 +6,12 @@ use super::draft::{self, Draft};
 use super::instance::Claim;
 use super::lease::Stored;
 use super::writer::Writer;
-use super::{collect, repair};
+use super::{collect, deletion, repair};
 use crate::disk::Barrier;
-use crate::error::{Error, Result, if_present};
+use crate::error::{Error, Result};
 use crate::format::frame::{Head, Kind, Place};
 use crate::format::framer::Framer;
-use crate::format::{LeaseId, State, events, names};
+use crate::format::{LeaseId, State, events};
 use crate::read::end::{self, End, Purpose};
 use crate::read::view::Position;
 use crate::store::{NewSession, Store};
@@ -105,23 +105,8 @@ impl Store {
         {
             return Ok(false);
         }
-        let trash = claim.instance.trash_entry(root);
-        let existed = match root.files.rename(&claim.folder.path, &trash) {
-            // An overlay filesystem cannot rename a folder of a lower layer. Without its first
-            // segment it is never taken for a shorter log.
-            Err(Error::Io { errno: libc::EXDEV, .. }) => {
-                root.files.remove(&claim.folder.segment(Place { marker: 0, first_seq: 0 }))?;
-                root.files.remove(&claim.folder.path).map(|()| true)?
-            }
-            renamed => if_present(renamed)?.is_some(),
-        };
-        if !existed && root.exists(&claim.folder)? {
-            return Err(Error::os("find", &root.layout.trash, libc::ENOENT));
-        }
-        // The rest runs for an absent session too, to finish a delete that was killed.
-        let removed = root.files.sync_folder(&root.layout.sessions, Barrier::Deletion);
-        let removed = removed.and_then(|()| root.files.remove(&trash));
-        removed.inspect_err(|_| claim.instance.litter.lock().push(trash))?;
+        let existed = root.exists(&claim.folder)?;
+        deletion::delete(root, &claim)?;
         collect::erase(root, &claim)?;
         self.inbox.post(|mail| mail.collect |= existed);
         Ok(existed)
@@ -144,7 +129,7 @@ impl Store {
         }
     }
 
-    /// Puts a draft's segments in place of a session's. Renaming the first one commits.
+    /// Puts a draft in place of a session's segments. Renaming it over the first one commits.
     fn swap(&self, claim: &Claim, mut old: End, mut draft: Draft<'_>) -> Result<()> {
         let (root, folder) = (&*self.root, &claim.folder);
         let files = &root.files;
@@ -152,19 +137,8 @@ impl Store {
         claim.instance.check(root)?;
         // After this the old log needs no journal, should a power cut undo the swap.
         repair::take_over(root, claim, &mut old)?;
-        let marker = draft.tail.pen.place.marker;
-        for &first_seq in draft.tail.segments.iter().rev() {
-            if first_seq == 0 && draft.tail.segments.len() > 1 {
-                files.sync_folder(&folder.path, Barrier::ReplacementNames)?;
-            }
-            let place = Place { marker, first_seq };
-            files.rename(
-                &draft.scratch.path.join(names::segment_name(place)),
-                &folder.segment(place),
-            )?;
-        }
+        draft.rename_into(folder)?;
         files.sync_folder(&folder.path, Barrier::Replacement)?;
-        draft.tail.moved_to(&folder.segment(draft.tail.pen.place));
         draft.tail.write_trailer(files, Kind::Close);
         self.inbox.post(|mail| mail.collect = true);
         for &first_seq in old.extent.segments.iter().skip(1) {

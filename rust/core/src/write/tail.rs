@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::disk::{File, FileId, Files, Meta, Mode};
 use crate::error::{Error, Result, if_present};
 use crate::format::events::Chunk;
-use crate::format::frame::{HEADER_BYTES, Kind, Place};
+use crate::format::frame::{HEADER_BYTES, Kind};
 use crate::format::framer::{Framer, Pen};
 use crate::format::names::Folder;
 use crate::read::view::Extent;
@@ -67,8 +67,7 @@ impl Tail {
     /// Fails unless the path still names this segment, and the session still has its first one.
     pub fn check(&self, files: &Files, folder: &Folder) -> Result<()> {
         self.check_meta(files.stat_own(&self.path)?)?;
-        let first = Place { first_seq: 0, ..self.pen.place };
-        if self.pen.place != first && files.stat_own(&folder.segment(first))?.is_none() {
+        if self.pen.place.first_seq > 0 && files.stat_own(&folder.first_segment())?.is_none() {
             return Err(removed());
         }
         Ok(())

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use sessionwal_core::{Done, Error, NewSession, Result, Writer};
+use sessionwal_core::{Done, Error, NewSession, Position, Result, Writer};
 
 use crate::audit::{self, id_of};
 use crate::model::{ABSENT, Contents, Life, Log};
@@ -42,7 +42,8 @@ pub fn act(world: &World, process: &Process) {
         (Some(_), _) => act.close(client.open.remove(&session).unwrap()),
         (None, 4..28) => client.open.extend(act.open().map(|open| (session, open))),
         (None, 28..31) => client.open.extend(act.fork().map(|open| (session, open))),
-        (None, 31..34) => act.delete(),
+        (None, 31..33) => drop(act.delete(None)),
+        (None, 33) => act.prune(),
         (None, 34..38) => act.replace(),
         (None, _) => drop(act.outcome(process.store.compact(&id_of(session)))),
     }
@@ -202,12 +203,21 @@ impl Act<'_> {
         self.own(writer, life, true)
     }
 
-    fn delete(&self) {
+    fn delete(&self, seen: Option<Position>) -> bool {
         let lives = self.model().possible();
-        let delete = || Ok(self.process.store.delete(&id_of(self.session), None)?.then_some(()));
-        if self.propose(ABSENT, None, delete).is_some() {
-            audit::note_erased(self.world, lives);
-        }
+        let delete = || Ok(self.process.store.delete(&id_of(self.session), seen)?.then_some(()));
+        self.propose(ABSENT, None, delete).map(|()| audit::note_erased(self.world, lives)).is_some()
+    }
+
+    /// What `prune` does with each session: deletes it, unless it has moved on since it was listed.
+    fn prune(&self) {
+        let listing = self.outcome(self.process.store.list(&id_of(self.session)));
+        let Some(info) = listing.ok().and_then(|mut listing| listing.sessions.pop()) else {
+            return;
+        };
+        let stale = self.world.below(4) == 0;
+        let seen = Position { digest: info.state.digest ^ u32::from(stale), ..info.position() };
+        assert!(!(self.delete(Some(seen)) && stale), "a session that had moved on was pruned");
     }
 
     fn replace(&self) {

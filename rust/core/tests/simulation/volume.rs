@@ -159,7 +159,7 @@ impl Volume {
 
     pub fn rename(&mut self, from: &Path, to: &Path) -> io::Result<()> {
         let inode = self.find(from)?;
-        self.check_empty(to)?;
+        assert!(self.nodes[inode].is_some(), "Btrfs may not mount after a folder is renamed");
         self.change(vec![(self.name(from)?, None), (self.name(to)?, Some(inode))]);
         Ok(())
     }
@@ -168,14 +168,11 @@ impl Volume {
         if self.nodes[self.find(path)?].is_none() && !folder {
             return errno(libc::EISDIR);
         }
-        self.check_empty(path)?;
+        if self.entries(self.find(path)?).next().is_some() {
+            return errno(libc::ENOTEMPTY);
+        }
         self.change(vec![(self.name(path)?, None)]);
         Ok(())
-    }
-
-    fn check_empty(&self, path: &Path) -> io::Result<()> {
-        let full = self.find(path).is_ok_and(|inode| self.entries(inode).next().is_some());
-        if full { errno(libc::ENOTEMPTY) } else { Ok(()) }
     }
 
     fn change(&mut self, change: Vec<(Name, Option<Inode>)>) {

@@ -1,0 +1,68 @@
+"""Making a session's folder and taking it apart, so that a crash leaves it whole or absent.
+
+No folder is ever renamed: Btrfs can log one under both names, and then fails to mount.
+"""
+
+import contextlib
+import errno
+import os
+
+from . import disk, layout
+from .disk import Disk
+
+
+def move_in(writes: Disk, draft: str, folder: str) -> None:
+    """Make a synced draft the first segment of a new folder, and sync that."""
+    while True:
+        if layout.exists(folder):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), folder)
+        remove(writes, folder)
+        os.mkdir(folder, disk.FOLDER_MODE)
+        try:
+            with writes.changing(folder):
+                os.rename(draft, f"{folder}/{layout.FIRST_SEGMENT}")
+        except FileNotFoundError:
+            # Whoever finishes a delete of this id may have taken the empty folder for its own.
+            if os.path.lexists(folder):
+                raise
+        else:
+            return
+
+
+def bury(folder: str, name: str) -> None:
+    """Make a session absent, by turning its first segment into a tombstone."""
+    with contextlib.suppress(FileNotFoundError):
+        os.rename(f"{folder}/{layout.FIRST_SEGMENT}", f"{folder}/{name}.deleted")
+
+
+def remove(writes: Disk, folder: str) -> None:
+    """Remove a folder that has no first segment. The caller holds the session's lock."""
+    clear(writes, folder)
+    disk.remove(folder)
+
+
+def remove_if_buried(writes: Disk, folder: str) -> None:
+    """The same without the lock, so a new life of the session stays."""
+    clear(writes, folder)
+    try:
+        os.rmdir(folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+            raise
+
+
+def clear(writes: Disk, folder: str) -> None:
+    """Make a folder's tombstone durable, and then remove it with its segments.
+
+    It needs no lock: a folder with a tombstone gets no further file, and no such name comes twice.
+    """
+    with contextlib.suppress(FileNotFoundError):
+        found = os.listdir(folder)
+        writes.sync_folder(folder)
+        tombstones = list(filter(layout.TOMBSTONE_NAME.fullmatch, found))
+        if tombstones and (segments := layout.later_segments(found)):
+            with writes.changing(folder):
+                for segment in segments:
+                    disk.remove(layout.segment_path(folder, *segment))
+        for name in tombstones:
+            disk.remove(f"{folder}/{name}")

@@ -1,0 +1,63 @@
+//! Takes a session's folder apart, so that a crash leaves the session whole or absent.
+//!
+//! A session exists for as long as its first segment does. Later segments without a first are
+//! damage, unless it stands beside them under the name of a tombstone.
+
+use super::instance::Claim;
+use crate::disk::{Barrier, Mode};
+use crate::error::{Error, Result, if_present};
+use crate::format::names::{self, Folder};
+use crate::read::root::Root;
+
+/// Removes a session's folder durably. For an absent session, it finishes a delete that was killed.
+pub fn delete(root: &Root, Claim { instance, folder }: &Claim) -> Result<()> {
+    let Root { files, layout, .. } = root;
+    // The note leads a collection to what a crash leaves in the folder. A full disk may refuse it.
+    let note = instance.new_trash(Some(folder.clone()));
+    let _ = files.open(&layout.trash_path(&note), Mode::Create);
+    if_present(files.rename(&folder.first_segment(), &folder.tombstone(note.name)))
+        .and_then(|_| clear(root, folder))
+        .and_then(|()| files.remove(&folder.path))
+        .and_then(|()| files.sync_folder(&layout.sessions, Barrier::Deletion))
+        .and_then(|()| files.remove(&layout.trash_path(&note)))
+        .inspect_err(|_| instance.litter.lock().push(note))
+}
+
+/// Finishes another's delete, without the session's lock. A new life of the session stays.
+pub fn finish(root: &Root, folder: &Folder) -> Result<()> {
+    clear(root, folder)?;
+    root.files.remove_if_empty(&folder.path)?;
+    root.files.sync_folder(&root.layout.sessions, Barrier::Deletion)
+}
+
+/// Makes the folder for an absent session, in place of any that a crash has left.
+pub fn make_folder_anew(root: &Root, folder: &Folder) -> Result<()> {
+    if root.files.stat(&folder.path)?.is_some() {
+        if root.exists(folder)? {
+            return Err(Error::lost("its folder was filled by another program"));
+        }
+        clear(root, folder)?;
+        root.files.remove(&folder.path)?;
+    }
+    root.files.make_folder(&folder.path)
+}
+
+/// Makes a folder's tombstone durable, and then removes it with its segments.
+///
+/// It needs no lock: a folder with a tombstone gets no further file, and none of these names
+/// comes twice.
+pub fn clear(root: &Root, folder: &Folder) -> Result<()> {
+    let sync = |barrier| if_present(root.files.sync_folder(&folder.path, barrier)).map(drop);
+    let remove = |names: &[String]| {
+        names.iter().try_for_each(|name| root.files.remove(&folder.path.join(name)))
+    };
+    let (tombstones, mut segments): (Vec<_>, Vec<_>) =
+        root.files.list(&folder.path)?.into_iter().partition(|name| names::is_tombstone(name));
+    sync(Barrier::Tombstone)?;
+    segments.retain(|name| names::parse_later_segment(name).is_some());
+    if !tombstones.is_empty() && !segments.is_empty() {
+        remove(&segments)?;
+        sync(Barrier::DeletedSegments)?;
+    }
+    remove(&tombstones)
+}
