@@ -31,6 +31,30 @@ async def test_each_change_survives_a_crash_of_a_server_that_commits_lazily(care
         assert await other.stat("s") is None
 
 
+async def test_a_flush_fails_if_the_wait_for_a_synchronous_standby_is_cut_short(careless_server):
+    def expect_standby(name):
+        careless_server.execute(f"ALTER SYSTEM SET synchronous_standby_names = '{name}'")
+        careless_server.stop()
+        careless_server.start()
+
+    careless_server.execute("CREATE SCHEMA replicated")
+    url = careless_server.url(schema="replicated")
+    impatient = f"{url}%20-cstatement_timeout%3D1s%20-cclient_min_messages%3Derror"
+    async with SessionPersistence(url) as other:
+        await make(other, "s")
+        async with SessionPersistence(f"{impatient}&sessionwal_timeout=2.5") as store:
+            log = await store.open("s", "write")
+            expect_standby("absent")
+            try:
+                await log.append(events(1))
+                with pytest.raises(ConnectionError, match="standby"):
+                    await log.flush()
+            finally:
+                expect_standby("")
+            await log.flush()
+        assert await read(other, "s") == events(0, 2)
+
+
 @pytest.mark.parametrize(
     ("default", "used"),
     [("off", "on"), ("local", "on"), ("remote_write", "on"), ("remote_apply", "remote_apply")],

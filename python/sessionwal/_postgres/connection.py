@@ -29,6 +29,9 @@ _LENGTH = struct.Struct(">i")
 _PASSING_STATES = ("08", "40", "57P")
 _MISSING_STATES = ("42P01", "42883")
 _ERRNOS = {"53100": errno.ENOSPC, "25006": errno.EROFS, "42501": errno.EACCES}
+# A cancel or `statement_timeout` ends the wait for a standby with only a warning, and the commit is
+# then reported as a success. The warning has no SQLSTATE of its own, and its text is translated.
+_STANDBY_WAIT = "SyncRepWaitForLSN"
 
 
 class TablesMissingError(OSError):
@@ -50,6 +53,8 @@ class Connection:
         else:
             self._pq = self._connection.pgconn
             self._loader = Transformer(self._connection)
+            self._notice_sources = sources = set[str | None]()
+            self._connection.add_notice_handler(lambda notice: sources.add(notice.source_function))
             return
         raise self._unreachable(reason)
 
@@ -57,6 +62,7 @@ class Connection:
         self, statement: bytes, parameters: Sequence[Parameter] | None, extra_seconds: float = 0
     ) -> list[Any]:
         """The rows of a statement. With `None` for parameters it may be a whole script."""
+        self._notice_sources.clear()
         try:
             if parameters is None:
                 self._pq.send_query(statement)
@@ -69,6 +75,8 @@ class Connection:
         else:
             if result.status == ExecStatus.FATAL_ERROR:
                 raise self._refusal(result)
+            if _STANDBY_WAIT in self._notice_sources:
+                raise self._unreachable("its synchronous standby did not confirm the commit")
             self._loader.set_pgresult(result)
             rows = self._loader.load_rows(0, result.ntuples, tuple)
             self._loader.set_pgresult(None)

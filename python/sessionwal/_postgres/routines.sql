@@ -12,6 +12,7 @@ BEGIN
     IF current_setting('synchronous_commit') NOT IN ('on', 'remote_apply') THEN
         SET LOCAL synchronous_commit = on;
     END IF;
+    SET LOCAL client_min_messages = warning;  -- Nothing else says that a standby lacks the commit.
 END $$;
 
 -- Ends the leases that have run out. One that is locked is in the middle of a write.
