@@ -94,6 +94,23 @@ async def test_urls_as_people_write_them(postgres_server, postgres_url, sql, pro
             assert len(await store.list()) == number
 
 
+async def test_of_several_hosts_one_that_takes_writes_is_used(
+    postgres_server, careless_server, store, sql
+):
+    await make(store, "s")
+    [(role,)] = sql("SELECT current_schema()")
+    for server in careless_server, postgres_server:
+        server.execute(f"CREATE ROLE {role} LOGIN SUPERUSER PASSWORD 'x'")
+    careless_server.execute(f"ALTER ROLE {role} SET default_transaction_read_only = on")
+    hosts = f"127.0.0.1:{careless_server.port},127.0.0.1:{postgres_server.port}"
+    url = f"postgresql://{role}:x@{hosts}/postgres?options=-csearch_path%3D{role}"
+    async with SessionPersistence(url) as primary:
+        assert await primary.stat("s") is not None
+        await make(primary, "t")
+    async with SessionPersistence(f"{url}&target_session_attrs=read-only") as behind:
+        assert await behind.list() == []
+
+
 def test_the_example_in_the_docs_runs_on_a_real_url(postgres_url, capsys):
     page = (REPOSITORY / "docs/postgresql.md").read_text()
     example = page.split("```py\n")[1].split("```")[0]

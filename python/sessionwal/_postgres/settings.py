@@ -49,6 +49,9 @@ def parse(url: str) -> Settings:
         "fallback_application_name": "sessionwal",
         "keepalives_idle": 60,  # Or a firewall may silently forget an idle connection.
     }
+    if any("," in given.get(name, "") for name in ("host", "hostaddr")):
+        # libpq takes the first host that answers. A standby's reads would be stale.
+        defaults["target_session_attrs"] = "read-write"
     place = f"postgresql://{parts['place']}"
     libpq = defaults | given | {"client_encoding": "UTF8"}
     return Settings(place, lease_seconds, timeout_seconds, libpq)
