@@ -60,6 +60,16 @@ async def test_a_failed_close_releases_and_leaves_no_part_of_a_batch(
     assert store.stats()["pending_bytes"] == 0
 
 
+async def test_a_close_that_fails_with_nobody_waiting_is_logged(store, full_disk, caplog):
+    log = await store.open("first", "write")
+    await log.append(events(1, 1, "secret"))
+    with pytest.warns(ResourceWarning):
+        del log
+    await until(lambda: "'first' was not closed, and could not be drained" in caplog.text, 10)
+    assert "no space" in caplog.text
+    assert "secret" not in caplog.text
+
+
 async def test_a_failing_session_that_fills_the_buffer_stops_only_its_own_appends(
     store, sql, full_disk
 ):

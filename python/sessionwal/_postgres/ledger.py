@@ -163,7 +163,7 @@ class Ledger:
     def give_up(self, claim: Claim, error: Exception) -> None:
         """Drop a claim's batches, and have it released."""
         if claim.has_unwritten and not (claim.flushes or claim.closes):
-            _errors.log.error("session %r: unflushed events may not be stored: %s", claim.id, error)
+            _errors.log_unheard_close(claim.id, error)
         self._failing.discard(claim)
         self._free(claim.give_up(error))
         self._fail_flushes(claim, error)
