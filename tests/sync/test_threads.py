@@ -72,6 +72,19 @@ def test_a_lazy_batch_runs_on_its_callers_thread(store):
         assert target.read().events == events(0, 300, "x" * 10_000)
 
 
+def test_a_lazy_batch_that_knows_its_length_runs_on_its_callers_thread(store):
+    class Rows:
+        def __len__(self):
+            return 1
+
+        def __iter__(self):
+            return iter(events(0, 1, threading.current_thread().name))
+
+    with store.create(new_header("s")) as log:
+        log.append(Rows())
+        assert log.read().events == events(0, 1, "MainThread")
+
+
 def test_code_that_the_store_calls_may_call_the_store(store):
     class Nosy(dict):
         def items(self):

@@ -1,6 +1,6 @@
 """The blocking `SessionHandle`."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sized
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 import sessionwal
@@ -14,8 +14,9 @@ T = TypeVar("T")
 
 def drawn(events: Iterable[T]) -> Iterable[T]:
     """Run a lazy iterable on its caller's thread: it may block, or belong to that thread."""
-    is_lazy = isinstance(events, Iterable) and not isinstance(events, Sized)
-    return list(events) if is_lazy else events
+    if isinstance(events, list | str | bytes | Mapping) or not isinstance(events, Iterable):
+        return events  # Ready, or for the store to refuse.
+    return list(events)
 
 
 class SessionHandle:
@@ -97,6 +98,6 @@ class SessionHandle:
             while items := self._portal.run(pump.take):
                 for item in items:
                     yield item
-                    self.aio._check_open()
+                    self.aio._check_open()  # The rest were read before any close.
         finally:
             pump.stop()
