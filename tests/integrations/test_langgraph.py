@@ -4,6 +4,8 @@ import asyncio
 import random
 import signal
 import threading
+import time
+from functools import partial
 from typing import Annotated, TypedDict
 
 import pytest
@@ -265,6 +267,22 @@ async def test_a_blocking_write_refuses_to_wait_for_the_loop_that_it_blocks(nati
         saver.put_writes(config(checkpoint_id="000000"), [("x", 1)], "task")
     saver.put_writes(await writing, [("x", 2)], "task")
     assert saver.get_tuple(config()).pending_writes == [("task", "x", 2)]
+
+
+async def test_a_blocking_write_does_not_join_another_that_waits_for_its_loop(native, monkeypatch):
+    for module in "_turns", "_log":
+        monkeypatch.setattr(f"sessionwal.integrations.{module}.WAIT_SECONDS", 2)
+    saver = CheckpointSaver(native)
+    write = partial(saver.put_writes, config(checkpoint_id="000000"), [("x", 1)])
+    writing = asyncio.create_task(put(saver, 0))
+    await asyncio.sleep(0)
+    waiting = asyncio.get_running_loop().run_in_executor(None, write, "waiting")
+    while len(saver._appender._boarding) < 2:
+        time.sleep(0.001)
+    with pytest.raises(RuntimeError, match="await the async method"):
+        write("blocking")
+    await asyncio.gather(writing, waiting)
+    assert saver.get_tuple(config()).pending_writes == [("waiting", "x", 1)]
 
 
 def test_closing_a_blocking_store_ends_the_savers_thread(root):

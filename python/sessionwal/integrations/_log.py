@@ -53,6 +53,8 @@ class Log:
     def __init__(self, store: SessionPersistence, adapter: str, *key: str) -> None:
         self.store = store
         self.id = "/".join([adapter, *map(_id_part, key)])
+        self.line = store, self.id
+        """Names the line that its writers stand in."""
         self._key = key
 
     async def children(self) -> list[tuple[str, SessionSnapshot]]:
@@ -81,14 +83,14 @@ class Log:
 
     async def write(self, work: Callable[[SessionHandle], Awaitable[T]]) -> T:
         """Run `work` on a write handle. Its appends are durable afterwards, even if cancelled."""
-        async with self._turn(), await self._claim() as writer:
+        async with Turn(self.line), await self._claim() as writer:
             return await work(writer)
 
     async def rewrite(
         self, rewritten: Callable[[SessionHandle], Awaitable[list[SessionEvent] | None]]
     ) -> None:
         """Atomically swap the log for what `rewritten` makes of it, unless that is `None`."""
-        async with self._turn():
+        async with Turn(self.line):
             while True:
                 # The claim holds other processes off for all but the moment before `replace`.
                 async with await self._claim() as writer:
@@ -101,11 +103,8 @@ class Log:
                     return
 
     async def delete(self) -> None:
-        async with self._turn():
+        async with Turn(self.line):
             await self.store.delete(self.id, wait=WAIT_SECONDS)
-
-    def _turn(self) -> Turn:
-        return Turn((self.store, self.id))
 
     async def _claim(self) -> SessionHandle:
         try:

@@ -48,12 +48,7 @@ class Turn:
                 _call_first(self._key)
             line = _lines.setdefault(self._key, OrderedDict())
             if line:
-                blocked = blocked_thread.get()
-                if blocked is not None and any(turn._thread == blocked for turn in line):
-                    raise RuntimeError(
-                        "this blocking call would wait for a write on the event loop that it "
-                        "blocks: await the async method instead"
-                    )
+                refuse_deadlock(self._key)
                 self._called = self._loop.create_future()
             line[self] = None
             return self._called
@@ -70,6 +65,18 @@ class Turn:
             called.set_result(None)
         elif called is not None:
             self._loop.call_soon_threadsafe(called.set_result, None)
+
+
+def refuse_deadlock(key: Hashable) -> None:
+    """Raise if the running task serves a blocking call from a thread that has a turn in line."""
+    if (blocked := blocked_thread.get()) is None:
+        return
+    with _lock:
+        if any(turn._thread == blocked for turn in _lines.get(key, ())):
+            raise RuntimeError(
+                "this blocking call would wait for a write on the event loop that it blocks: "
+                "await the async method instead"
+            )
 
 
 def _call_first(key: Hashable) -> None:

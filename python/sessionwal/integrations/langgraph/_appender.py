@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Hashable
 from sessionwal import SessionEvent, SessionHandle
 
 from .._log import Log, new_event
+from .._turns import refuse_deadlock
 from .._views import Views
 from ._records import Record
 from ._thread import SUMMARY_PERIOD, Thread
@@ -25,6 +26,7 @@ class Appender:
         loop = asyncio.get_running_loop()
         # A rider whose carrier failed or was cancelled tries again. A repeated record is harmless.
         while (riders := self._boarding.get((loop, log.id))) is not None:
+            refuse_deadlock(log.line)
             riders.append((record, stored := loop.create_future()))
             if await stored:
                 return
