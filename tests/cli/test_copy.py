@@ -132,6 +132,23 @@ def test_an_old_backup_does_not_undo_a_live_store(root, backup):
     assert contents(root) == contents(backup)
 
 
+def test_a_fresh_copy_of_an_old_backup_does_not_undo_a_live_store(root, backup, tmp_path):
+    for session_id in "redacted", "recreated":
+        put(root, session_id, events(2), createdAt=1)
+    copy(root, backup)
+    replace(root, "redacted", events(2, tag="clean"))
+    put(root, "redacted", events(1, 2))
+    delete(root, "recreated")
+    put(root, "recreated")
+    live = contents(root)
+    copy(backup, offsite := tmp_path / "offsite")
+    outcome = run("copy", offsite, root, "--json")
+    assert outcome.statuses == {"redacted": "failed", "recreated": "failed"}
+    assert (outcome.err.count("--overwrite"), contents(root)) == (2, live)
+    copy(offsite, root, "--overwrite")
+    assert contents(root) == contents(backup)
+
+
 @pytest.mark.parametrize("frame", [0, 2], ids=["header", "event"])
 def test_damage_in_the_source_is_a_failure_and_never_reaches_the_backup(root, backup, frame):
     put(root, "bad", *([one] for one in events(4)))
@@ -157,6 +174,16 @@ def test_a_damaged_backup_is_rewritten_when_asked(root, backup, frame):
     assert_mirrors(root, backup)
 
 
+def test_delete_reports_a_backup_that_is_too_damaged_to_be_erased(root, backup):
+    put(root, "gone", events(1))
+    put(root, "s", events(1))
+    copy(root, backup)
+    delete(root, "gone")
+    flip(segment := segments_of(backup, "gone")[0], 90)
+    assert copy(root, backup) == {"s": "unchanged"}
+    assert str(segment) in refusal("copy", root, backup, "--delete")
+
+
 @pytest.mark.parametrize("change", ["extend", "replace", "recreate"])
 def test_a_session_with_a_writer_in_the_destination_is_left_alone(root, backup, change):
     put(root, "s", events(2))
@@ -166,7 +193,7 @@ def test_a_session_with_a_writer_in_the_destination_is_left_alone(root, backup, 
         replace(root, "s", events(2, tag="new"))
     elif change == "recreate":
         delete(root, "s")
-        put(root, "s", createdAt=1)
+        put(root, "s", cwd="/new")
     else:
         put(root, "s", events(1, 2))
     with writer(backup, "s"):
@@ -253,11 +280,11 @@ main(["copy", *sys.argv[3:]])
 
 @pytest.mark.parametrize("change", ["replaced", "replaced and large", "recreated"])
 def test_a_kill_at_any_step_leaves_the_old_or_the_new_whole(root, tmp_path, change):
-    put(root, "s", events(6, tag="old"), createdAt=1)
+    put(root, "s", events(6, tag="old"))
     copy(root, first := tmp_path / "first")
     if change == "recreated":
         delete(root, "s")
-        put(root, "s", events(4, tag="new"), createdAt=2, inherited=1)
+        put(root, "s", events(4, tag="new"), inherited=1)
     else:
         replace(root, "s", events(4, tag="new"))
     old, new, outcomes = contents(first), contents(root), []
@@ -273,3 +300,18 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new_whole(root, tmp_path, chan
         copy(root, dest)
         assert_mirrors(root, dest)
     assert outcomes == ([1] if change == "replaced" else [0, 0, 1, 1, 1, 1])
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["beside the old", "in place of the old"])
+def test_rm_erases_what_a_killed_copy_had_staged(root, backup, step):
+    put(root, "s", events(1, tag="old"))
+    copy(root, backup)
+    replace(root, "s", events(1, tag="new"))
+    with process(sys.executable, "-c", KILLED_COPY, 0, step, root, backup) as child:
+        assert child.wait() == -signal.SIGKILL
+    left = contents(backup)
+    assert (_swapping.stage_id("s") in left, "s" in left) == (True, step == 1)
+    assert succeed("rm", backup, "s", "--dry-run", "--json").statuses == {"s": "would delete"}
+    assert contents(backup) == left
+    assert succeed("rm", backup, "s", "--json").statuses == {"s": "deleted"}
+    assert contents(backup) == {}

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from sessionwal import (
     SessionHandle,
+    SessionHeader,
     SessionPersistence,
     SessionPersistenceCorruptionError,
     SessionPersistenceNotFoundError,
@@ -13,7 +14,7 @@ from sessionwal import (
 )
 
 from . import _swapping, _terminal
-from ._report import Failure, Report, logged_as
+from ._report import Failure, Report, quietly
 from ._versions import Held, Standing, Version, compare, exact, extend
 
 _ROUNDS = 3
@@ -47,7 +48,10 @@ class Backup:
             pending = await self._round(pending, show) if pending else pending
         for session_id in sorted(pending):
             self._report.fail(f"session {session_id!r} keeps being replaced", id=session_id)
-        for snapshot in await _quiet_list(self._dest):
+        # A session that is too damaged to list is one that `--delete` may have failed to erase.
+        with self._report.listing() if delete else quietly():
+            in_dest = await self._dest.list()
+        for snapshot in in_dest:
             if snapshot.header["id"] not in wanted and _swapping.staged_id(snapshot) is None:
                 with self._report.carrying_on(id=snapshot.header["id"]):
                     await self._only_in_dest(snapshot, delete)
@@ -105,7 +109,7 @@ class Backup:
             return "unchanged", 0
         is_prefix = held.standing in (Standing.ABSENT, Standing.BEHIND)
         if not is_prefix:
-            self._check_may_overwrite(version, held)
+            await self._check_may_overwrite(version, held)
         self._written.add(version.id)
         if not is_prefix:
             await _swapping.swap(self._dest, version, held)
@@ -115,7 +119,7 @@ class Backup:
             return "copied", version.event_count
         return "extended", version.event_count - held.snapshot.event_count
 
-    def _check_may_overwrite(self, version: Version, held: Held) -> None:
+    async def _check_may_overwrite(self, version: Version, held: Held) -> None:
         """By default only a later version may: an old backup must not undo a live store."""
         if self._overwrite or version.id in self._written:
             return
@@ -126,9 +130,17 @@ class Backup:
             reason = f"goes on for {_terminal.counted(extra, 'event')} more in DEST"
         elif held.snapshot.updated_at > version.snapshot.updated_at:
             reason = "differs in DEST, and was updated there more recently"
+        elif await self._dest_records_a_later_time(version, held.snapshot):
+            reason = "differs in DEST, where it was created later or ends in a later event"
         else:
             return
         raise Failure(f"session {version.id!r} {reason}; --overwrite puts SOURCE's in its place")
+
+    async def _dest_records_a_later_time(self, version: Version, held: SessionSnapshot) -> bool:
+        """SOURCE may be a fresh copy of an old backup, whose `updated_at` says nothing."""
+        async with await self._dest.open(version.id, "read") as log:
+            in_dest = await _latest_time(log, held.header, held.event_count)
+        return in_dest > await _latest_time(version.log, version.header, version.event_count)
 
     async def _only_in_dest(self, snapshot: SessionSnapshot, delete: bool) -> None:
         session_id = snapshot.header["id"]
@@ -164,7 +176,14 @@ def _versions(snapshots: list[SessionSnapshot], logs: dict[str, SessionHandle]) 
     return list(versions.values())
 
 
+async def _latest_time(log: SessionHandle, header: SessionHeader, event_count: int) -> float:
+    """Of a session's creation and of its last event, as the session itself records them."""
+    last = (await log.read(event_count - 1, 1)).events if event_count else []
+    times = [event["time"] for event in last if isinstance(event.get("time"), int | float)]
+    return max([header["createdAt"], *times])
+
+
 async def _quiet_list(store: SessionPersistence) -> list[SessionSnapshot]:
     """A damaged session is reported once, where it matters."""
-    with logged_as(lambda message: None):
+    with quietly():
         return await store.list()

@@ -146,6 +146,10 @@ def reporting(body: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., i
     return callback
 
 
+def quietly() -> AbstractContextManager[None]:
+    return logged_as(lambda message: None)
+
+
 @contextmanager
 def logged_as(emit: Callable[[str], None]) -> Iterator[None]:
     """Send the library's warnings to `emit`, and nowhere else."""

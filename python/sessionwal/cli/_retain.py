@@ -13,8 +13,8 @@ from sessionwal import (
     maintenance,
 )
 
-from . import _quantities, _stores, _terminal
-from ._report import Failure, Report, logged_as, reporting, snapshot_cells, snapshot_record
+from . import _quantities, _stores, _swapping, _terminal
+from ._report import Failure, Report, quietly, reporting, snapshot_cells, snapshot_record
 
 _dry_run_option = click.option(
     "--dry-run", is_flag=True, help="Say what would be deleted, and delete nothing."
@@ -48,7 +48,7 @@ async def rm(
 
 async def _in_use(store: SessionPersistence) -> set[str]:
     """Asks without taking a claim, which could turn a session's next writer away."""
-    with logged_as(lambda message: None):
+    with quietly():
         listed = await store.list()
         free = await store.prune(older_than=0, max_bytes=0, dry_run=True)
     return {s.header["id"] for s in listed} - {s.header["id"] for s in free}
@@ -57,22 +57,34 @@ async def _in_use(store: SessionPersistence) -> set[str]:
 async def _remove(
     report: Report, store: SessionPersistence, session_id: str, wait: float, dry_run: bool
 ) -> None:
-    try:
-        snapshot = await store.stat(session_id)
-        exists = snapshot is not None
-    except SessionPersistenceCorruptionError:
-        snapshot, exists = None, True
+    exists, snapshot = await _look_up(store, session_id)
     # In files, deleting an absent session finishes a delete that was killed. In a database that
     # was named by mistake, it would make tables.
     if not dry_run and (exists or store.stats()["backend"] != "postgres"):
         exists = await store.delete(session_id, wait=wait)
-    if not exists:
+    # A killed `copy` may have left the session's events in a stage, and would bring them back.
+    stage = _swapping.stage_id(session_id)
+    is_staged, _ = await _look_up(store, stage)
+    if is_staged and not dry_run:
+        await store.delete(stage, wait=wait)
+    if not exists and not is_staged:
         raise _stores.absent(session_id)
     status = {"status": _deleted(dry_run)}
     if snapshot is None:
         report.row({"id": session_id} | status, UPDATED="?", EVENTS="?", SIZE="?")
     else:
         report.row(snapshot_record(snapshot) | status, **snapshot_cells(snapshot))
+
+
+async def _look_up(
+    store: SessionPersistence, session_id: str
+) -> tuple[bool, SessionSnapshot | None]:
+    """Whether the session exists, and its snapshot unless it is too damaged to have one."""
+    try:
+        snapshot = await store.stat(session_id)
+    except SessionPersistenceCorruptionError:
+        return True, None
+    return snapshot is not None, snapshot
 
 
 @click.command()
