@@ -222,3 +222,11 @@ def test_a_store_or_a_file_is_no_root(root, tmp_path):
     (tmp_path / "file").touch()
     assert "is a sessionwal store" in refusal("export", root, root)
     assert "is no folder" in refusal("export", root, tmp_path / "file")
+
+
+def test_the_harnesss_home_is_no_root(root, dest):
+    put(root, "s")
+    write_log(dest / "_no-cwd/t/session.v4.jsonl.zstd", id="t")
+    before = files_of(dest.parent)
+    assert f"export to {str(dest)!r}" in refusal("export", root, dest.parent)
+    assert files_of(dest.parent) == before

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from sessionwal import SessionPersistence, dsh
+from sessionwal import SessionFormatUnsupportedError, SessionPersistence, dsh
 from tests.cli.helpers import (
     call,
     contents,
@@ -108,6 +108,23 @@ def test_a_damaged_log_is_named_and_the_others_are_imported(root, log):
     assert contents(root)["s"].events == events(2)
 
 
+def test_a_log_whose_name_was_respelt_is_not_passed_over(root, log):
+    names = {"a": "session.v4.JSONL", "b": "Session.v4.jsonl", "c": "session.v4.jsonl.zst"}
+    for session_id, name in names.items():
+        write_log(log.parents[1] / session_id / name, events(1), id=session_id)
+    write_log(log, events(1))
+    succeed("import", root, log.parents[2])
+    assert sorted(contents(root)) == ["a", "b", "c", "s"]
+
+
+def test_the_logs_of_several_sources_go_in_oldest_first(root, tmp_path):
+    for session_id, written_at in ("a", 3), ("b", 1), ("c", 2):
+        path = write_log(tmp_path / session_id / "session.v4.jsonl", id=session_id)
+        os.utime(path, (written_at, written_at))
+    succeed("import", root, *(tmp_path / session_id for session_id in "abc"))
+    assert list(contents(root)) == ["a", "c", "b"]
+
+
 def test_a_folder_that_cannot_be_listed_is_a_failure(root, log, monkeypatch):
     write_log(log, events(1))
     (closed := log.parents[1] / "closed").mkdir()
@@ -157,7 +174,9 @@ def test_a_log_past_the_stores_limits_is_refused_whole(root, log):
     put(root, "other")
     write_log(log, events(30, noise=30_000), [event(30, deep)])
     assert "nested more than 200 deep" in refusal("import", root, log)
-    assert "1 to 1024 characters" in refusal("import", root, write_log(log, id="x" * 1025))
+    write_log(log, id="x" * 1025)
+    with pytest.raises(SessionFormatUnsupportedError, match=f"{log.name}.*1 to 1024 characters"):
+        call(root, lambda store: dsh.import_log(store, log))
     assert list(contents(root)) == ["other"]
 
 

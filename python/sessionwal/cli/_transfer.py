@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
@@ -61,9 +62,10 @@ async def import_(
     again, this adds only what is new.
     """
     async with _stores.destination(location) as store:
-        paths = list(dict.fromkeys(path for source in sources for path in _logs_of(source)))
+        found = {path: _stamp(path) for source in sources for path in _logs_of(source)}
+        paths = sorted(found, key=lambda path: found[path].written_ns)
         with _terminal.progress_bar("Importing") as show:
-            for path, progress in _terminal.shares(paths, _size_of, show):
+            for path, progress in _terminal.shares(paths, lambda p: found[p].size_bytes, show):
                 with report.carrying_on(path=str(path)):
                     await _import(report, store, path, valid_prefix, progress)
     report.summarize()
@@ -75,10 +77,16 @@ def _logs_of(source: str) -> list[Path]:
     raise Failure(f"{source!r} has no harness log (session*.jsonl or .jsonl.zstd) under it")
 
 
-def _size_of(path: Path) -> int:
-    with suppress(OSError):
-        return path.stat().st_size
-    return 0
+class _Stamp(NamedTuple):
+    written_ns: int = 0
+    size_bytes: int = 0
+
+
+def _stamp(path: Path) -> _Stamp:
+    with suppress(OSError):  # Importing it will report the error.
+        status = path.stat()
+        return _Stamp(status.st_mtime_ns, status.st_size)
+    return _Stamp()
 
 
 async def _import(
@@ -143,11 +151,7 @@ async def export(
 
     DEST is the root, like ~/.dsh/sessions, and is made if need be. No log in it is overwritten.
     """
-    root = _stores.path_of(dest, "DEST")
-    if _stores.is_store(root):
-        raise Failure(f"{dest!r} is a sessionwal store, not a harness root; `copy` writes to those")
-    if root.exists() and not root.is_dir():
-        raise Failure(f"{dest!r} is no folder")
+    root = _root_of(dest)
     async with _stores.existing(location) as store:
         snapshots = await _stores.chosen(report, store, session_ids)
         with _terminal.progress_bar("Exporting") as show:
@@ -159,6 +163,18 @@ async def export(
                     )
                     _print_exported(report, snapshot, done)
     report.summarize()
+
+
+def _root_of(dest: str) -> Path:
+    root = _stores.path_of(dest, "DEST")
+    if _stores.is_store(root):
+        raise Failure(f"{dest!r} is a sessionwal store, not a harness root; `copy` writes to those")
+    if root.exists() and not root.is_dir():
+        raise Failure(f"{dest!r} is no folder")
+    # `import` takes a home, but the harness would never see a log that was exported into one.
+    if (inner := root / "sessions").is_dir() and dsh.find_logs(inner):
+        raise Failure(f"{dest!r} is a harness home, not its root; export to {str(inner)!r}")
+    return root
 
 
 def _print_exported(report: Report, snapshot: SessionSnapshot, done: dsh.Exported) -> None:

@@ -7,8 +7,8 @@ first event, and its damage, so that a log is refused before any of it is stored
 import json
 import marshal
 import os
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,9 +72,11 @@ async def import_log(
     """
     survey = await _survey(Path(path), valid_prefix, lambda fraction: progress(fraction / 2))
     session_id = survey.header["id"]
-    stored = await store.stat(session_id)
+    with _within_limits(survey, "its id"):
+        stored = await store.stat(session_id)
     if stored is None:
-        log = await _create(store, survey)
+        with _within_limits(survey, "its header"):
+            log = await store.create(survey.header, inherited_event_count=survey.inherited)
     else:
         # A session that needs nothing is not taken from its writer.
         is_behind = stored.event_count < survey.event_count
@@ -116,13 +118,6 @@ async def _survey(path: Path, valid_prefix: bool, progress: Progress) -> _Survey
     return _Survey(path, log.header, inherited, log.event_count, log.torn_at, damage)
 
 
-async def _create(store: SessionPersistence, survey: _Survey) -> SessionHandle:
-    try:
-        return await store.create(survey.header, inherited_event_count=survey.inherited)
-    except ValueError as error:
-        raise _past_a_limit(survey, "its header", error) from None
-
-
 def _check_same_session(log: SessionHandle, survey: _Survey) -> None:
     ours: dict[str, Any] = {"delegationDepth": 0, **log.header}
     theirs: dict[str, Any] = dict(survey.header)
@@ -149,12 +144,8 @@ async def _catch_up(log: SessionHandle, survey: _Survey, progress: Progress) -> 
                 if not _same(await anext(stored, None), event):
                     raise _diverged(survey, f"they differ at seq {event['seq']}")
             if new := batch[known:]:
-                try:
+                with _within_limits(survey, f"the batch from seq {new[0]['seq']}"):
                     await log.append(new)
-                except ValueError as error:
-                    raise _past_a_limit(
-                        survey, f"the batch from seq {new[0]['seq']}", error
-                    ) from None
     return survey.event_count - shared
 
 
@@ -211,7 +202,12 @@ def _diverged(survey: _Survey, reason: str) -> SessionAlreadyExistsError:
     )
 
 
-def _past_a_limit(survey: _Survey, part: str, error: ValueError) -> SessionFormatUnsupportedError:
-    return SessionFormatUnsupportedError(
-        f"{str(survey.path)!r} passes a limit of the store in {part}: {error}", survey.header["id"]
-    )
+@contextmanager
+def _within_limits(survey: _Survey, part: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise SessionFormatUnsupportedError(
+            f"{str(survey.path)!r} passes a limit of the store in {part}: {error}",
+            survey.header["id"],
+        ) from None

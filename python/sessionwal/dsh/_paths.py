@@ -9,7 +9,11 @@ from sessionwal import SessionHeader
 
 Compression = Literal["zstd", "none"]
 
-_LOG_NAME = re.compile(r"session(?:\.v(?P<version>[1-9][0-9]*))?\.jsonl(?P<zstd>\.zstd)?")
+_PLAIN_NAME = r"session(?:\.v(?P<version>[1-9][0-9]*))?\.jsonl"
+_LOG_NAME = re.compile(rf"{_PLAIN_NAME}(?P<zstd>\.zstd)?")
+"""The names that the harness reads."""
+_SAVED_NAME = re.compile(rf"{_PLAIN_NAME}(?:\.zstd?)?", re.IGNORECASE | re.ASCII)
+"""Those, also as another filesystem or the `zstd` command may have left them."""
 _PROJECT_CHARS_MAX = 251
 
 
@@ -26,7 +30,7 @@ def find_logs(source: str | os.PathLike[str]) -> list[Path]:
     found: list[Path] = []
     unlisted: list[Path] = []
     for folder, _, names in os.walk(source, onerror=lambda e: unlisted.append(Path(e.filename))):
-        logs = {name: match for name in names if (match := _LOG_NAME.fullmatch(name))}
+        logs = {name: match for name in names if (match := _SAVED_NAME.fullmatch(name))}
         versions = {name: int(match["version"] or 0) for name, match in logs.items()}
         found += [Path(folder, name) for name in logs if versions[name] == max(versions.values())]
     return unlisted + sorted(found, key=_written_at)
