@@ -13,7 +13,7 @@ from sessionwal import (
     SessionSnapshot,
 )
 
-from . import _swapping, _terminal
+from . import _progress, _swapping, _terminal
 from ._report import Failure, Report, quietly
 from ._versions import Held, Standing, Version, compare, exact, extend
 
@@ -74,7 +74,7 @@ class Backup:
             snapshots = [s for s in await _quiet_list(self._source) if s.header["id"] in logs]
             again = logs.keys() - {snapshot.header["id"] for snapshot in snapshots}
             versions = _versions(snapshots[::-1], logs)
-            for version, progress in _terminal.shares(versions, lambda v: v.event_count, show):
+            for version, progress in _progress.shares(versions, lambda v: v.event_count, show):
                 with self._report.carrying_on(id=version.id):
                     if not await self._copy_if_unreplaced(replace(version, progress=progress)):
                         again.add(version.log.id)

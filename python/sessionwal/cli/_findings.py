@@ -1,20 +1,41 @@
 """What an inspection of one session comes to."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from sessionwal import SessionPersistence, SessionPersistenceCorruptionError, maintenance
+from sessionwal import (
+    SessionPersistence,
+    SessionPersistenceCorruptionError,
+    SessionPersistenceError,
+    maintenance,
+)
 from sessionwal.maintenance import Damage, Finding, Head, Intact, SessionFolder, TornTail
 
 from . import _terminal
+
+
+def name_of(session: str | SessionFolder) -> str:
+    """The session's id, or the name of its folder if the id is lost."""
+    if isinstance(session, str):
+        return session
+    return session.name if session.id is None else session.id
+
+
+async def listed_count(store: SessionPersistence, name: str) -> int:
+    """How many events a session should have, or 0 if that is unknown."""
+    with suppress(SessionPersistenceError):
+        if (snapshot := await store.stat(name)) is not None:
+            return snapshot.event_count
+    return 0
 
 
 @dataclass(slots=True)
 class Inspection:
     store: SessionPersistence
     session: str | SessionFolder
+    progress: Callable[[float], None]
     head: Head | None = None
     event_count: int = 0
     damage: list[Damage] = field(default_factory=list)
@@ -22,10 +43,7 @@ class Inspection:
 
     @property
     def name(self) -> str:
-        """The session's id, or the name of its folder if the id is lost."""
-        if isinstance(self.session, str):
-            return self.session
-        return self.session.name if self.session.id is None else self.session.id
+        return name_of(self.session)
 
     @property
     def status(self) -> str:
@@ -33,10 +51,12 @@ class Inspection:
 
     async def run(self) -> AsyncGenerator[Finding, None]:
         """The findings, each once it has been counted."""
+        expected = await listed_count(self.store, self.name)
         try:
             async with aclosing(maintenance.inspect(self.store, self.session)) as findings:
                 async for finding in findings:
                     self._count(finding)
+                    self.progress(self.event_count / expected if expected else 0)
                     yield finding
         except SessionPersistenceCorruptionError as error:
             self._count(damage := Damage(error.path, error.offset, error.seq, None))

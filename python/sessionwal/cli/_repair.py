@@ -5,16 +5,11 @@ from contextlib import aclosing, suppress
 
 import click
 
-from sessionwal import (
-    SessionPersistence,
-    SessionPersistenceError,
-    SessionPersistenceNotFoundError,
-    maintenance,
-)
+from sessionwal import SessionPersistence, SessionPersistenceNotFoundError, maintenance
 from sessionwal.maintenance import SessionFolder
 
-from . import _salvage, _stores, _terminal
-from ._findings import Inspection
+from . import _progress, _salvage, _stores, _terminal
+from ._findings import Inspection, listed_count, name_of
 from ._report import Failure, Report, reporting
 
 _ATTEMPTS = 5
@@ -31,14 +26,14 @@ async def verify(report: Report, location: str, names: tuple[str, ...]) -> None:
     """
     async with _stores.existing_files(location, "verify") as store:
         sessions = await _named(store, names) if names else await _all(store)
-        with _terminal.progress_bar("Verifying") as show:
-            for session, show_part in _terminal.shares(sessions, lambda _: 0, show):
-                with report.carrying_on(id=Inspection(store, session).name):
+        with _progress.bar("Verifying") as show:
+            for session, show_part in _progress.shares(sessions, lambda _: 0, show):
+                with report.carrying_on(id=name_of(session)):
                     inspection = await _inspected(store, session, show_part)
                     if inspection is not None:
                         _print(report, inspection, inspection.status)
                     elif names:
-                        raise _stores.absent(Inspection(store, session).name)
+                        raise _stores.absent(name_of(session))
     report.summarize()
     if damaged := report.counts["damaged"]:
         sessions_hit = _terminal.counted(damaged, "session")
@@ -50,23 +45,15 @@ async def _inspected(
 ) -> Inspection | None:
     """`None` if the session is absent. One that is compacted or replaced meanwhile is read anew."""
     for _ in range(_ATTEMPTS):
-        inspection = Inspection(store, session)
-        expected = await _event_count(store, inspection.name)
+        inspection = Inspection(store, session, show)
         with suppress(SessionPersistenceNotFoundError):
             async with aclosing(inspection.run()) as findings:
                 async for _finding in findings:
-                    show(inspection.event_count / expected if expected else 0)
+                    pass
             return inspection
         if await store.stat(inspection.name) is None:
             return None
     raise Failure(f"session {inspection.name!r} keeps being rewritten, and was not checked")
-
-
-async def _event_count(store: SessionPersistence, session_id: str) -> int:
-    """For the progress bar alone, so 0 if it is unknown."""
-    with suppress(SessionPersistenceError):
-        return (await _stores.snapshot_of(store, session_id)).event_count
-    return 0
 
 
 @click.command()
@@ -83,18 +70,13 @@ async def salvage(report: Report, location: str, name: str, dest: str) -> None:
     async with _stores.existing_files(location, "salvage") as store:
         _stores.check_distinct(location, dest)
         [session] = await _named(store, [name])
-        inspection = Inspection(store, session)
-        expected = await _event_count(store, inspection.name)
-        with _terminal.progress_bar("Salvaging") as show:
-
-            def progress() -> None:
-                show(inspection.event_count / expected if expected else 0)
-
+        with _progress.bar("Salvaging") as show:
+            inspection = Inspection(store, session, show)
             if dest.lower().endswith(".jsonl") and not _stores.is_url(dest):
-                await _salvage.to_file(inspection, _stores.path_of(dest, "DEST"), progress)
+                await _salvage.to_file(inspection, _stores.path_of(dest, "DEST"))
             else:
                 async with _stores.destination(dest) as other:
-                    await _salvage.to_store(inspection, other, progress)
+                    await _salvage.to_store(inspection, other)
     _print(report, inspection, "salvaged")
 
 
@@ -110,7 +92,7 @@ async def _all(store: SessionPersistence) -> list[str | SessionFolder]:
 
 async def _named(store: SessionPersistence, names: Sequence[str]) -> list[str | SessionFolder]:
     """A name is an id, or else the folder that `verify` shows for a session whose id is lost."""
-    unknown = [name for name in names if not await _event_count(store, name)]
+    unknown = [name for name in names if not await listed_count(store, name)]
     folders = (
         {f.name: f for f in await maintenance.folders(store) if f.id is None} if unknown else {}
     )

@@ -13,7 +13,7 @@ from sessionwal import (
     maintenance,
 )
 
-from . import _quantities, _stores, _swapping, _terminal
+from . import _progress, _quantities, _stores, _swapping, _terminal
 from ._report import Failure, Report, quietly, reporting, snapshot_cells, snapshot_record
 
 _dry_run_option = click.option(
@@ -152,8 +152,8 @@ async def compact(
             newest_ms = (time.time() - older_than) * 1000
             snapshots = [snapshot for snapshot in snapshots if snapshot.updated_at <= newest_ms]
         saved_bytes = 0
-        with _terminal.progress_bar("Compacting") as show:
-            for snapshot, _ in _terminal.shares(snapshots, lambda s: s.size_bytes, show):
+        with _progress.bar("Compacting") as show:
+            for snapshot, _ in _progress.shares(snapshots, lambda s: s.size_bytes, show):
                 with report.carrying_on(id=snapshot.header["id"]):
                     saved_bytes += await _compact(report, store, snapshot)
     report.summarize()

@@ -1,7 +1,7 @@
 """Writing out what an inspection finds. A salvage that fails takes back what it wrote."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from ._findings import Inspection
 _PLACEHOLDERS_PER_BATCH = 10_000
 
 
-async def to_file(inspection: Inspection, path: Path, progress: Callable[[], None]) -> None:
+async def to_file(inspection: Inspection, path: Path) -> None:
     async with aclosing(inspection.run()) as findings:
         first = await anext(findings)
         head = inspection.head
@@ -30,7 +30,6 @@ async def to_file(inspection: Inspection, path: Path, progress: Callable[[], Non
                 file.writelines(_lines(first))
                 async for finding in findings:
                     file.writelines(_lines(finding))
-                    progress()
                 file.flush()
                 os.fsync(descriptor)
             sync_folder(path.parent)
@@ -44,9 +43,7 @@ def _lines(finding: Finding) -> Iterator[str]:
     return (f"{_json.line(event)}\n" for event in events)
 
 
-async def to_store(
-    inspection: Inspection, dest: SessionPersistence, progress: Callable[[], None]
-) -> None:
+async def to_store(inspection: Inspection, dest: SessionPersistence) -> None:
     """Every event keeps its seq, since later events refer to earlier ones by it."""
     async with aclosing(inspection.run()) as findings:
         first = await anext(findings)
@@ -57,7 +54,6 @@ async def to_store(
                 time = await _add(log, first, head.header["createdAt"])
                 async for finding in findings:
                     time = await _add(log, finding, time)
-                    progress()
                 await log.flush()
         except BaseException:
             await dest.delete(log.id)

@@ -14,6 +14,13 @@ from ._report import Failure, Report
 # Also a misspelt URL, and libpq's other form: neither may become the name of a folder.
 _LIKE_A_URL = re.compile(r"\s*([\w+.-]+://|postgres[\w+]*:/)|.*(:.*@|password\s*=)", re.IGNORECASE)
 
+# All that the command knows of a store's files.
+_SESSIONS = "sessions"
+_OWN_FILES = ("format", "locks")
+_SEGMENTS = f"{_SESSIONS}/*/*.seg"
+# A fresh volume has the first name, and a store that was killed as it began has the others.
+_IN_A_VACANT_FOLDER = {"lost+found", "locks", "journals", "trash"}
+
 
 def is_url(location: str) -> bool:
     if location.lower().startswith(("postgresql://", "postgres://")):
@@ -35,10 +42,10 @@ def _is_no_path(argument: str) -> bool:
 
 def is_store(folder: Path) -> bool:
     # Many folders have a `sessions` in them, the harness's home for one.
-    if not (folder / "sessions").is_dir():
+    if not (folder / _SESSIONS).is_dir():
         return False
-    has_own_file = any((folder / name).is_file() for name in ("format", "locks"))
-    return has_own_file or any(folder.glob("sessions/*/*.seg"))
+    has_own_file = any((folder / name).is_file() for name in _OWN_FILES)
+    return has_own_file or any(folder.glob(_SEGMENTS))
 
 
 def existing(location: str) -> SessionPersistence:
@@ -105,11 +112,5 @@ def _check_vacant(location: str) -> None:
     if not folder.exists():
         if not folder.parent.is_dir():
             raise Failure(f"cannot make a store in {str(folder.parent)!r}, which is no folder")
-    # A fresh volume has the first name, and a store that was killed as it began has the others.
-    elif not folder.is_dir() or {*os.listdir(folder)} - {
-        "lost+found",
-        "locks",
-        "journals",
-        "trash",
-    }:
+    elif not folder.is_dir() or {*os.listdir(folder)} - _IN_A_VACANT_FOLDER:
         raise Failure(f"{location!r} is neither a sessionwal store nor an empty folder")

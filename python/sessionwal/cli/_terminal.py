@@ -3,14 +3,12 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 import click
-
-T = TypeVar("T")
 
 UNSAFE_IN_JSON = "\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
 """Controls, line separators, changes of writing direction and lone surrogates, as a regex class.
@@ -101,35 +99,3 @@ def local_time(epoch_ms: object) -> str:
         return datetime.fromtimestamp(epoch_ms / 1000).isoformat(" ", "seconds")
     except (OverflowError, OSError, ValueError):
         return ""
-
-
-@contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
-    """Gives a function to call with the fraction done. Draws only on a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda fraction: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(file=sys.stderr, soft_wrap=True, highlight=False)
-    # Lines for the same terminal go above the bar. A file or a pipe must get them itself.
-    with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-        task = bar.add_task(title, total=1)
-        yield lambda fraction: bar.update(task, completed=fraction)
-
-
-def shares(
-    items: Sequence[T], weigh: Callable[[T], int], show: Callable[[float], None]
-) -> Iterator[tuple[T, Callable[[float], None]]]:
-    """Each item, with a function that shows a fraction of it as its share of the whole."""
-    weights = [weigh(item) + 1 for item in items]
-    total, done = sum(weights), 0
-    for item, weight in zip(items, weights, strict=True):
-
-        def show_part(fraction: float, done: int = done, weight: int = weight) -> None:
-            show((done + weight * min(fraction, 1)) / total)
-
-        yield item, show_part
-        done += weight
-        show(done / total)

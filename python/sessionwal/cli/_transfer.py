@@ -10,7 +10,7 @@ import click
 
 from sessionwal import SessionPersistence, SessionSnapshot, dsh
 
-from . import _stores, _terminal
+from . import _progress, _stores, _terminal
 from ._backup import Backup
 from ._report import Failure, Report, reporting
 
@@ -37,7 +37,7 @@ async def copy(
     async with _stores.existing(source) as from_store:
         _stores.check_distinct(source, dest)
         async with _stores.destination(dest) as to_store:
-            with _terminal.progress_bar("Copying") as show:
+            with _progress.bar("Copying") as show:
                 backup = Backup(report, from_store, to_store, overwrite=overwrite, reread=reread)
                 await backup.run(delete, show)
     report.summarize()
@@ -64,8 +64,8 @@ async def import_(
     async with _stores.destination(location) as store:
         found = {path: _stamp(path) for source in sources for path in _logs_of(source)}
         paths = sorted(found, key=lambda path: found[path].written_ns)
-        with _terminal.progress_bar("Importing") as show:
-            for path, progress in _terminal.shares(paths, lambda p: found[p].size_bytes, show):
+        with _progress.bar("Importing") as show:
+            for path, progress in _progress.shares(paths, lambda p: found[p].size_bytes, show):
                 with report.carrying_on(path=str(path)):
                     await _import(report, store, path, valid_prefix, progress)
     report.summarize()
@@ -154,8 +154,8 @@ async def export(
     root = _root_of(dest)
     async with _stores.existing(location) as store:
         snapshots = await _stores.chosen(report, store, session_ids)
-        with _terminal.progress_bar("Exporting") as show:
-            for snapshot, progress in _terminal.shares(snapshots, lambda s: s.size_bytes, show):
+        with _progress.bar("Exporting") as show:
+            for snapshot, progress in _progress.shares(snapshots, lambda s: s.size_bytes, show):
                 session_id = snapshot.header["id"]
                 with report.carrying_on(id=session_id):
                     done = await dsh.export_session(
