@@ -216,7 +216,7 @@ class Session:
         except Exception as failure:
             error = error or failure
         if error is not None and self._closer is None:
-            _errors.log.error("session %r was not closed cleanly: %s", self.owned.info.id, error)
+            _errors.log_unheard_close(self.owned.info.id, error)
         with self.writers.lock:
             self._ended = True
             self.writers.remove(self)
