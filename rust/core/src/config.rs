@@ -1,5 +1,6 @@
 //! Sizes and delays. Users get the defaults; the simulator shrinks them to reach every path.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
@@ -13,14 +14,18 @@ pub struct Config {
     pub compact_frame_bytes: usize,
     /// How many bytes of events one step of a read aims at.
     pub slice_bytes: usize,
-    /// A round with this many bytes has a second thread share its compression.
+    /// With this many other bytes queued, a flush has a second thread compress its own.
     pub shared_compression_bytes: usize,
     /// A segment rolls once it is this long.
     pub segment_bytes: u64,
     /// A larger batch is not written twice to save one sync. It must fit one write to its segment.
     pub journaled_bytes_max: usize,
-    /// A journal is checkpointed once it is this long, or `journal_age` old.
-    pub journal_bytes: u64,
+    /// A journal is checkpointed once it has this much for each of its sessions. Flushes queue behind
+    /// a checkpoint's syncs, so they should be neither long nor many.
+    pub journal_bytes_each: u64,
+    /// The least and the most that this may come to.
+    pub journal_bytes: RangeInclusive<u64>,
+    /// It is also checkpointed once it is this old.
     pub journal_age: Duration,
     /// How far ahead a journal is filled with zeros.
     pub journal_zeros_bytes: usize,
@@ -43,10 +48,11 @@ impl Default for Config {
             frame_bytes: 128 << 10,
             compact_frame_bytes: 1 << 20,
             slice_bytes: 1 << 20,
-            shared_compression_bytes: 48 << 10,
+            shared_compression_bytes: 16 << 10,
             segment_bytes: 16 << 20,
             journaled_bytes_max: 512 << 10,
-            journal_bytes: 32 << 20,
+            journal_bytes_each: 256 << 10,
+            journal_bytes: 2 << 20..=32 << 20,
             journal_age: Duration::from_secs(2),
             journal_zeros_bytes: 256 << 10,
             lone_syncs_max: 16,

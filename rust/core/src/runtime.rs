@@ -1,4 +1,4 @@
-//! Gives a store its threads: one that commits, one for checkpoints, and a few for operations.
+//! Gives a store its threads: one that commits, one for checkpoints, one that compresses, and a few for operations.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
@@ -108,6 +108,7 @@ impl Runtime {
         self.writers.shutdown();
         self.store.stop();
         self.commit_thread.shutdown();
+        self.store.inbox.compressor.shutdown();
         self.store.unlock();
         self.disk.shutdown();
     }

@@ -173,6 +173,10 @@ impl File {
         named(self.inner.meta(), "examine", &self.path)
     }
 
+    pub fn len_bytes(&self) -> Result<u64> {
+        named(self.inner.len_bytes(), "examine", &self.path)
+    }
+
     pub fn try_lock(&self, byte: u64) -> Result<bool> {
         named(self.inner.try_lock(byte), "lock", &self.path)
     }

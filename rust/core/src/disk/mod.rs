@@ -50,6 +50,10 @@ pub trait DiskFile: Any + Send + Sync {
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize>;
     fn truncate(&self, len: u64) -> io::Result<()>;
     fn meta(&self) -> io::Result<Meta>;
+    /// The length alone, which is cheaper to learn.
+    fn len_bytes(&self) -> io::Result<u64> {
+        Ok(self.meta()?.len)
+    }
     /// Takes the lock on one byte. `false` if another open file has it.
     fn try_lock(&self, byte: u64) -> io::Result<bool>;
     fn unlock(&self, byte: u64) -> io::Result<()>;

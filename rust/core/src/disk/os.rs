@@ -253,6 +253,10 @@ impl DiskFile for OsFile {
         meta(self.file()?.as_fd(), Path::new(""))
     }
 
+    fn len_bytes(&self) -> io::Result<u64> {
+        Ok(rustix::fs::seek(self.file()?, rustix::fs::SeekFrom::End(0))?)
+    }
+
     fn try_lock(&self, byte: u64) -> io::Result<bool> {
         ofd::try_lock(self.file()?, byte)
     }

@@ -90,7 +90,13 @@ impl Framer {
         })
     }
 
-    pub fn compresses(self, raw: &[u8]) -> bool {
+    /// The chunks that are each a frame of their own, and still to be compressed.
+    pub fn unprepared(self, chunks: &[Arc<Chunk>]) -> impl Iterator<Item = &Arc<Chunk>> {
+        let alone = self.groups(chunks).filter(|group| group.len() == 1).flatten();
+        alone.filter(move |chunk| self.compresses(&chunk.bytes) && chunk.compressed.get().is_none())
+    }
+
+    fn compresses(self, raw: &[u8]) -> bool {
         raw.len() >= self.compress_bytes_min
     }
 

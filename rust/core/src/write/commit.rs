@@ -100,8 +100,7 @@ impl Committer {
         let root = Arc::clone(&self.rounds.root);
         let is_due = |due: Duration| self.stopping || due <= now;
         if self.rounds.journal.as_ref().is_some_and(|journal| {
-            journal.len >= root.config.journal_bytes
-                || is_due(journal.opened_at + root.config.journal_age)
+            journal.is_full(&root.config) || is_due(journal.opened_at + root.config.journal_age)
         }) {
             self.rounds.retire_journal();
         }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Condvar, PoisonError};
 use std::time::Duration;
 
 use super::checkpoint::Report;
+use super::compressor::Compressor;
 use super::lease::{Done, Lease, Queue};
 use crate::error::Error;
 use crate::format::names::Key;
@@ -26,6 +27,7 @@ pub struct Inbox {
     /// Whether the buffer is full of events that cannot be written.
     pub stuck: AtomicBool,
     pub flushes: AtomicU64,
+    pub compressor: Compressor,
 }
 
 #[derive(Default)]

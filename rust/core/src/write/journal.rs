@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::instance::Instance;
 use super::lease::Lease;
+use crate::Config;
 use crate::disk::{Barrier, File, FileId, Mode};
 use crate::error::{Error, Result};
 use crate::format::framer::Pen;
@@ -18,7 +19,7 @@ pub struct Journal {
     pub opened_at: Duration,
     /// The leases with records in it.
     pub leases: Vec<Arc<Lease>>,
-    pub len: u64,
+    len: u64,
     file_id: FileId,
     /// How far the file has been written, with records or zeros.
     zeroed: u64,
@@ -58,6 +59,11 @@ impl Journal {
         };
         self.records.extend(record.encode(self.name));
         self.records.extend(frames);
+    }
+
+    pub fn is_full(&self, config: &Config) -> bool {
+        let bytes = self.leases.len() as u64 * config.journal_bytes_each;
+        self.len >= bytes.clamp(*config.journal_bytes.start(), *config.journal_bytes.end())
     }
 
     pub fn uncommitted_bytes(&self) -> usize {

@@ -3,6 +3,7 @@
 pub mod checkpoint;
 pub mod collect;
 pub mod commit;
+pub mod compressor;
 pub mod deletion;
 pub mod draft;
 pub mod failure;

@@ -80,10 +80,11 @@ impl Tail {
 
     /// The segment, if it still has all that was written to it.
     pub fn file(&mut self, files: &Files) -> Result<File> {
-        let file = match &self.file {
-            Some(file) => file.clone(),
-            None => if_present(files.open(&self.path, Mode::Write))?.ok_or_else(removed)?,
-        };
+        if let Some(file) = &self.file {
+            self.check_meta(Some(Meta { id: self.file_id, len: file.len_bytes()? }))?;
+            return Ok(file.clone());
+        }
+        let file = if_present(files.open(&self.path, Mode::Write))?.ok_or_else(removed)?;
         self.check_meta(Some(file.meta()?))?;
         Ok(self.file.insert(file).clone())
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::inbox::Inbox;
 use super::lease::{Done, Lease, Phase, Queue};
 use crate::error::{Error, Result};
+use crate::format::framer::Framer;
 use crate::format::{State, events};
 use crate::read::root::Root;
 use crate::read::view::Info;
@@ -83,6 +84,13 @@ impl Writer {
         queue.touched = true;
         queue.flushers.push(done);
         make_ready(&self.inbox, &self.lease, &mut queue);
+        // An event with others to be written beside it has time to be compressed meanwhile.
+        let (config, pending) = (&self.root.config, self.inbox.pending_bytes());
+        let framer = Framer::for_appends(config.frame_bytes);
+        let chunks = framer.unprepared(queue.chunks.make_contiguous()).filter(|chunk| {
+            pending.saturating_sub(chunk.bytes.len()) >= config.shared_compression_bytes
+        });
+        self.inbox.compressor.begin(framer, chunks);
     }
 
     /// Flushes and releases the session. A later call waits for the first, and never fails.

@@ -4,7 +4,7 @@ mod direct;
 mod settle;
 mod shared;
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::checkpoint::Checkpoints;
@@ -16,7 +16,6 @@ use super::tail::WRITE_BYTES;
 use super::turn::Turn;
 use crate::error::Error;
 use crate::format::framer::Framer;
-use crate::pool::Pool;
 use crate::read::root::Root;
 
 pub struct Rounds {
@@ -36,7 +35,6 @@ pub struct Rounds {
     /// Since when, and how often, a lone session has synced where a journal would have served.
     lone_syncs: (Duration, u32),
     framer: Framer,
-    helper: Pool,
     frames: Vec<u8>,
 }
 
@@ -44,7 +42,6 @@ impl Rounds {
     pub fn new(root: Arc<Root>, inbox: Arc<Inbox>) -> Self {
         Self {
             framer: Framer::for_appends(root.config.frame_bytes),
-            helper: Pool::new("sessionwal-zstd", 1),
             root,
             inbox,
             journal: None,
@@ -64,7 +61,6 @@ impl Rounds {
         let mut turns: Vec<_> = leases.into_iter().filter_map(Turn::take).collect();
         turns.retain(|turn| turn.is_awaited() || !turn.chunks.is_empty());
         self.check_locks(&mut turns);
-        self.share_compression(&turns);
         let mut spare = self.root.config.open_segments_max.saturating_sub(self.open_segments);
         let (mut shared, mut direct): (Vec<_>, Vec<_>) =
             turns.into_iter().partition(|turn| self.suits_journal(turn, &mut spare));
@@ -78,29 +74,6 @@ impl Rounds {
         let fan_out = self.root.config.fan_out;
         groups(stored, fan_out).for_each(|group| self.commit_directly(group));
         groups(new, fan_out).for_each(|group| self.commit_new(group));
-    }
-
-    /// Has a second thread compress the round's frames from the last, as this one does from the first.
-    fn share_compression(&self, turns: &[Turn]) {
-        if turns.iter().map(|turn| turn.bytes).sum::<usize>()
-            < self.root.config.shared_compression_bytes
-        {
-            return;
-        }
-        let framer = self.framer;
-        let groups = turns.iter().flat_map(|turn| framer.groups(&turn.chunks));
-        let alone = groups.filter_map(|group| {
-            group.first().filter(|chunk| group.len() == 1 && framer.compresses(&chunk.bytes))
-        });
-        // Weak, so that a helper that lags keeps no events in memory.
-        let chunks: Vec<_> = alone.skip(1).map(Arc::downgrade).collect();
-        if !chunks.is_empty() {
-            let _ = self.helper.spawn(chunks, move |chunks| {
-                for chunk in chunks.iter().rev().map_while(Weak::upgrade) {
-                    framer.prepare(&chunk);
-                }
-            });
-        }
     }
 
     /// Writes the turn's events to the segment. `true` if there are new frames.
