@@ -11,7 +11,7 @@ import pytest
 
 from sessionwal import SessionPersistence, new_header
 from sessionwal._pure import lease
-from tests.backends.helpers import PURE, contents, events, read_all
+from tests.backends.helpers import NATIVE, PURE, contents, events, read_all
 from tests.support import frames
 
 
@@ -103,7 +103,11 @@ def ours(fd, top):
 
 async def logs_in(root):
     async with SessionPersistence(root, **PURE) as store:
-        return {name: await read_all(store, name) for name in "st" if await store.stat(name)}
+        logs = {name: await read_all(store, name) for name in "st" if await store.stat(name)}
+    async with SessionPersistence(root, **NATIVE) as store:
+        listed = {session.header["id"]: session.event_count for session in await store.list()}
+    assert listed == {name: len(log) for name, log in logs.items()}
+    return logs
 
 
 async def check_step(disk, before, after, erased=None):
@@ -113,6 +117,8 @@ async def check_step(disk, before, after, erased=None):
     later, disk.cuts = disk.cuts, []
     for root in during + later:
         assert await logs_in(root) in ([before, after] if root in during else [after])
+        for tombstone in root.glob("sessions/*/*.deleted"):
+            assert any(root.glob(f"trash/*.{tombstone.parent.name}"))
         if erased and root in later:
             assert not any(erased in data for data in contents(root).values() if data)
         shutil.rmtree(root.parent)
@@ -133,6 +139,7 @@ async def test_every_operation_is_atomic_and_then_durable(disk):
         both = {"s": events(0, 16), "t": events(0, 13)}
         await check_step(disk, {"s": events(0, 16)}, both)
 
+        disk.keep(frames.segments_of(disk.top / "store", "t")[0])  # Its CLOSE reaches the disk.
         async with await store.open("t", "write") as log:
             await log.append(events(13, 14))
         await check_step(disk, both, both := both | {"t": events(0, 14)})

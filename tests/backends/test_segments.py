@@ -110,6 +110,16 @@ async def test_a_killed_delete_leaves_the_id_free(written, root, reading, note):
         assert await read_all(store) == events(0, 2)
 
 
+async def test_a_backup_copied_over_a_killed_delete_stays_whole(written, root, reading):
+    shutil.copytree(written, root)
+    frames.begin_delete(root, "s")
+    shutil.copytree(written, root, dirs_exist_ok=True)
+    await store_batches(root, reading, [events(0, 1)], "unrelated")
+    assert not any(root.glob("sessions/*/*.deleted"))
+    async with SessionPersistence(root, **reading) as store:
+        assert await read_all(store) == EVENTS
+
+
 async def test_a_reader_keeps_up_with_a_writer_that_rolls(root, options):
     async with SessionPersistence(root, **options) as store:
         log = await store.create(new_header("s"))

@@ -1,7 +1,8 @@
 """The file engine in plain Python: the readable reference for `docs/format.md`.
 
     codec, frames, layout        values, frames and names
-    disk, locks, trash, files    system calls, claims, and a store's set-up
+    disk, locks, files           system calls, claims, and a store's set-up
+    folders, trash               how a session's folder comes and goes
     segment, journals            the two kinds of file, read
     recovery, reading            where a log ends, and what it holds
     lease, owned, cleanup        the steps that change files

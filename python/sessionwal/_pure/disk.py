@@ -6,6 +6,7 @@ import errno
 import fcntl
 import os
 import shutil
+import stat
 import struct
 import sys
 import threading
@@ -97,7 +98,7 @@ def remove(path: str) -> None:
     """Remove a file or a folder, which may be gone, or be removed by another at the same time."""
     while os.path.lexists(path):
         with contextlib.suppress(FileNotFoundError):
-            (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
+            (shutil.rmtree if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
 
 
 def names_file(path: str, status: os.stat_result) -> bool:

@@ -47,7 +47,7 @@ def remove_if_buried(writes: Disk, folder: str) -> None:
     try:
         os.rmdir(folder)
     except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.ENOTDIR):
             raise
 
 
@@ -60,7 +60,9 @@ def clear(writes: Disk, folder: str) -> None:
         found = os.listdir(folder)
         writes.sync_folder(folder)
         tombstones = list(filter(layout.TOMBSTONE_NAME.fullmatch, found))
-        if tombstones and (segments := layout.later_segments(found)):
+        # A backup may have been copied over what a killed delete left.
+        segments = [] if layout.FIRST_SEGMENT in found else layout.later_segments(found)
+        if tombstones and segments:
             with writes.changing(folder):
                 for segment in segments:
                     disk.remove(layout.segment_path(folder, *segment))

@@ -202,6 +202,10 @@ class Lease:
             self.closed = kind == CLOSE
 
     def _roll(self) -> None:
+        if self._synced == self.tip.offset:
+            # A CLOSE that outlived a crash would tell a listing that no segment follows.
+            os.ftruncate(self._fd, self.tip.offset)
+            self._files.disk.sync(self._fd, self.path)
         self._sync()
         first_seq = self.tip.seq
         earlier_bytes = self.earlier_bytes + self.tip.offset + HEADER_BYTES

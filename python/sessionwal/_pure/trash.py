@@ -30,7 +30,7 @@ class Trash:
         name = _new_name(instance)
         # The note leads a sweep to what a crash leaves in the folder. A full disk may refuse it.
         with self._entry(f"{name}.{os.path.basename(folder)}") as note:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), self._disk.changing(self._paths.trash):
                 os.close(os.open(note, disk.CREATE, disk.FILE_MODE))
             with self._disk.changing(self._paths.sessions):
                 folders.bury(folder, name)
@@ -41,11 +41,19 @@ class Trash:
         """Remove what dead instances have left, and what this one has."""
         for name in layout.names(self._paths.trash, layout.TRASH_NAME):
             owner, deleting = int(name[1], 16), name[2]
-            if name[0] not in self._in_use and (owner == instance.id or self._locks.is_dead(owner)):
-                if deleting:
-                    with self._disk.changing(self._paths.sessions):
-                        folders.remove_if_buried(self._disk, f"{self._paths.sessions}/{deleting}")
+            is_left = name[0] not in self._in_use and (
+                owner == instance.id or self._locks.is_dead(owner)
+            )
+            if is_left and (deleting is None or self._finish_delete(deleting)):
                 disk.remove(f"{self._paths.trash}/{name[0]}")
+
+    def _finish_delete(self, folder_name: str) -> bool:
+        """A folder that cannot be cleared keeps its note, and holds up no other session."""
+        with contextlib.suppress(OSError):
+            with self._disk.changing(self._paths.sessions):
+                folders.remove_if_buried(self._disk, f"{self._paths.sessions}/{folder_name}")
+            return True
+        return False
 
     @contextlib.contextmanager
     def _entry(self, name: str) -> Iterator[str]:

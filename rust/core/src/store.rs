@@ -242,7 +242,10 @@ impl Store {
         let mut current = self.instance.lock();
         match current.as_ref().map(|instance| (instance.check(&self.root), instance)) {
             None | Some((Err(Error::OwnershipLost(_)), _)) => {}
-            Some((checked, instance)) => return checked.map(|()| Arc::clone(instance)),
+            Some((checked, instance)) => {
+                checked?;
+                return instance.restore_folders(&self.root).map(|()| Arc::clone(instance));
+            }
         }
         let instance = Arc::new(Instance::start(&self.root)?);
         self.inbox.post(|mail| mail.collect = true);

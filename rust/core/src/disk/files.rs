@@ -1,5 +1,6 @@
 //! A [`Disk`] as the core uses it: errors name their path, and syncs and writes are counted.
 
+use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -45,8 +46,12 @@ impl Files {
         }
     }
 
-    /// The names in a folder, or none if it is missing.
+    /// The names in a folder that are UTF-8, as all of a store's are. A missing folder has none.
     pub fn list(&self, path: &Path) -> Result<Vec<String>> {
+        Ok(self.entries(path)?.into_iter().filter_map(|name| name.into_string().ok()).collect())
+    }
+
+    fn entries(&self, path: &Path) -> Result<Vec<OsString>> {
         Ok(if_present(named(self.disk.list(path), "list", path))?.unwrap_or_default())
     }
 
@@ -78,7 +83,7 @@ impl Files {
         let removed = match self.disk.remove_file(path) {
             // Linux refuses to unlink a folder with EISDIR, and macOS with EPERM.
             Err(error) if matches!(error.raw_os_error(), Some(libc::EISDIR | libc::EPERM)) => {
-                self.list(path)?.iter().try_for_each(|name| self.remove(&path.join(name)))?;
+                self.entries(path)?.iter().try_for_each(|name| self.remove(&path.join(name)))?;
                 self.disk.remove_folder(path)
             }
             removed => removed,
@@ -88,7 +93,9 @@ impl Files {
 
     pub fn remove_if_empty(&self, folder: &Path) -> Result<()> {
         match self.disk.remove_folder(folder) {
-            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOTEMPTY | libc::ENOTDIR)) => {
+                Ok(())
+            }
             removed => if_present(named(removed, "remove", folder)).map(drop),
         }
     }

@@ -7,6 +7,7 @@ mod os;
 mod uring;
 
 use std::any::Any;
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
@@ -19,8 +20,7 @@ pub use os::{IoMode, OsDisk};
 pub trait Disk: Send + Sync {
     fn open(&self, path: &Path, mode: Mode) -> io::Result<Arc<dyn DiskFile>>;
     fn stat(&self, path: &Path) -> io::Result<Meta>;
-    /// The names in a folder, without those that are not UTF-8.
-    fn list(&self, path: &Path) -> io::Result<Vec<String>>;
+    fn list(&self, path: &Path) -> io::Result<Vec<OsString>>;
     fn make_folder(&self, path: &Path) -> io::Result<()>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove_file(&self, path: &Path) -> io::Result<()>;
@@ -163,6 +163,8 @@ barriers! {
     Replacement,
     /// The removal of the segments that were replaced.
     ReplacedSegments,
+    /// The note of a delete, without which its tombstone would never be collected.
+    DeletionNote,
     /// The rename that deletes a session, before its segments or its journals go.
     Tombstone,
     /// The removal of those segments, before the tombstone goes.

@@ -1,6 +1,7 @@
 //! The real disk. Both I/O paths write segments with `pwrite`, since a ring's write could land after
 //! its process has died and lost the lock. They differ in how they sync.
 
+use std::ffi::OsString;
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -93,9 +94,8 @@ impl Disk for OsDisk {
         meta(rustix::fs::CWD, path)
     }
 
-    fn list(&self, path: &Path) -> io::Result<Vec<String>> {
-        let name = |entry: fs::DirEntry| entry.file_name().into_string().ok();
-        fs::read_dir(path)?.filter_map(|entry| entry.map(name).transpose()).collect()
+    fn list(&self, path: &Path) -> io::Result<Vec<OsString>> {
+        fs::read_dir(path)?.map(|entry| Ok(entry?.file_name())).collect()
     }
 
     fn make_folder(&self, path: &Path) -> io::Result<()> {

@@ -152,6 +152,10 @@ impl Layout {
         }
     }
 
+    pub fn folders(&self) -> [&Path; 3] {
+        [&self.sessions, &self.journals, &self.trash]
+    }
+
     pub fn folder_of(&self, id: &[u8]) -> Folder {
         let key = Key::of(id);
         Folder { key, path: self.sessions.join(format!("{}-{:032x}", slug(id), key.0)) }

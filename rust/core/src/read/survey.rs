@@ -69,7 +69,9 @@ impl Survey {
         let mut places = VecDeque::from([Place { marker, first_seq: 0 }]);
         places.extend(later.iter().filter(|place| place.marker == marker));
         let ending = match (verdict, places.back()) {
-            (Some(end), _) if end.extent.marker != marker => return Err(Error::Diverged),
+            (Some(end), _) if first_bytes != Some(end.extent.marker) => {
+                return Err(Error::Diverged);
+            }
             (Some(end), _) => {
                 let (extent, torn_bytes) = (end.extent, end.torn_bytes);
                 places.truncate(extent.segments.len());

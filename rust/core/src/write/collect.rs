@@ -69,10 +69,12 @@ fn dead_trash(root: &Root) -> Result<Vec<Trash>> {
 }
 
 fn remove_trash(root: &Root, entries: &[Trash]) -> Result<()> {
-    entries.iter().try_for_each(|entry| {
-        entry.deleting.iter().try_for_each(|folder| deletion::finish(root, folder))?;
-        root.files.remove(&root.layout.trash_path(entry))
-    })
+    // A folder that cannot be cleared keeps its note, and holds up no other session.
+    let is_finished = |entry: &&Trash| {
+        entry.deleting.as_ref().is_none_or(|folder| deletion::finish(root, folder).is_ok())
+    };
+    let mut finished = entries.iter().filter(is_finished);
+    finished.try_for_each(|entry| root.files.remove(&root.layout.trash_path(entry)))
 }
 
 /// Wipes every copy of a session's events outside its folder, once it is durably deleted or

@@ -14,7 +14,8 @@ pub fn delete(root: &Root, Claim { instance, folder }: &Claim) -> Result<()> {
     let Root { files, layout, .. } = root;
     // The note leads a collection to what a crash leaves in the folder. A full disk may refuse it.
     let note = instance.new_trash(Some(folder.clone()));
-    let _ = files.open(&layout.trash_path(&note), Mode::Create);
+    let noted = files.open(&layout.trash_path(&note), Mode::Create).map(drop);
+    let _ = noted.and_then(|()| files.sync_folder(&layout.trash, Barrier::DeletionNote));
     if_present(files.rename(&folder.first_segment(), &folder.tombstone(note.name)))
         .and_then(|_| clear(root, folder))
         .and_then(|()| files.remove(&folder.path))
@@ -37,8 +38,8 @@ pub fn make_folder_anew(root: &Root, folder: &Folder) -> Result<()> {
             return Err(Error::lost("its folder was filled by another program"));
         }
         clear(root, folder)?;
-        root.files.remove(&folder.path)?;
     }
+    root.files.remove(&folder.path)?;
     root.files.make_folder(&folder.path)
 }
 
@@ -54,8 +55,10 @@ pub fn clear(root: &Root, folder: &Folder) -> Result<()> {
     let (tombstones, mut segments): (Vec<_>, Vec<_>) =
         root.files.list(&folder.path)?.into_iter().partition(|name| names::is_tombstone(name));
     sync(Barrier::Tombstone)?;
+    // A backup may have been copied over what a killed delete left.
+    let restored = segments.iter().any(|name| folder.path.join(name) == folder.first_segment());
     segments.retain(|name| names::parse_later_segment(name).is_some());
-    if !tombstones.is_empty() && !segments.is_empty() {
+    if !tombstones.is_empty() && !segments.is_empty() && !restored {
         remove(&segments)?;
         sync(Barrier::DeletedSegments)?;
     }

@@ -33,7 +33,7 @@ pub struct Claim {
 impl Instance {
     pub fn start(root: &Root) -> Result<Self> {
         let Root { files, layout, .. } = root;
-        let mut complete = root.has_format_file()?;
+        let has_format = root.has_format_file()?;
         files.make_folders(&layout.root)?;
         let filesystem = files.filesystem(&layout.root)?;
         if filesystem == Filesystem::Network {
@@ -56,20 +56,25 @@ impl Instance {
             litter: Lock::default(),
             counter: AtomicU64::new(0),
         };
-        for folder in [&layout.sessions, &layout.journals, &layout.trash] {
-            complete &= files.stat(folder)?.is_some();
-        }
-        if !complete {
-            instance.set_up(root)?;
-        }
+        if has_format { instance.restore_folders(root) } else { instance.set_up(root) }?;
         Ok(instance)
+    }
+
+    /// Sets the store up again if one of its folders is missing, as an empty one often is.
+    pub fn restore_folders(&self, root: &Root) -> Result<()> {
+        for folder in root.layout.folders() {
+            if root.files.stat(folder)?.is_none() {
+                return self.set_up(root);
+            }
+        }
+        Ok(())
     }
 
     /// The format file comes last, as the witness that every folder's name is durable.
     fn set_up(&self, root: &Root) -> Result<()> {
         let Root { files, layout, .. } = root;
         files.remove(&layout.format)?;
-        for folder in [&layout.sessions, &layout.journals, &layout.trash] {
+        for folder in layout.folders() {
             files.make_folder(folder)?;
         }
         for (height, folder) in layout.root.ancestors().enumerate() {

@@ -99,11 +99,12 @@ impl Store {
             return Ok(false);
         }
         let claim = self.instance()?.claim(root.layout.folder_of(id))?;
-        if seen.is_some()
-            && end::find(root, &claim.folder, Purpose::Read)?.map(|end| end.info().position())
-                != seen
-        {
-            return Ok(false);
+        if let Some(seen) = seen {
+            match end::find(root, &claim.folder, Purpose::Read) {
+                Ok(Some(end)) if end.info().position() == seen => {}
+                Ok(_) | Err(Error::Corrupt(_)) => return Ok(false),
+                Err(error) => return Err(error),
+            }
         }
         let existed = root.exists(&claim.folder)?;
         deletion::delete(root, &claim)?;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use sessionwal_core::format::events;
-use sessionwal_core::{Error, Finding, Position, Result, Store};
+use sessionwal_core::{Error, Finding, NewSession, Position, Result, Store};
 
 use crate::machine::Call;
 use crate::model::{ABSENT, Contents, Life};
@@ -132,10 +132,21 @@ pub fn after_power_cut(world: &World) {
     check_erased(world);
 }
 
+/// A new writer collects every tombstone, unless a fault has cost one its note.
+fn check_deletes_are_finished(world: &World) {
+    let collector = world.spawn(|_, _| {});
+    drop(collector.store.create(NewSession { id: b"idle".into(), header: vec![], inherited: 0 }));
+    world.stop(&collector);
+    let files = world.machine.lock().volume.files();
+    let left = files.iter().find(|(path, _)| path.ends_with(".deleted"));
+    assert!(world.faulty || left.is_none(), "{left:?} is never collected");
+}
+
 /// Every session takes another append, and once all are closed no journal or trash is left.
 pub fn at_the_end(world: &World) {
     world.machine.lock().disk_full = false;
     calmly(world, || {
+        check_deletes_are_finished(world);
         let writer = world.spawn(|_, _| {});
         (0..world.models.len())
             .for_each(|session| writer.client.borrow_mut().resume(world, &writer, session));

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -160,9 +161,9 @@ impl Disk for SimDisk {
         Ok(meta(volume, volume.find(path)?))
     }
 
-    fn list(&self, path: &Path) -> io::Result<Vec<String>> {
+    fn list(&self, path: &Path) -> io::Result<Vec<OsString>> {
         let volume = &self.attempt(Call::Read)?.volume;
-        Ok(volume.entries(volume.find(path)?).map(|(name, _)| name.clone()).collect())
+        Ok(volume.entries(volume.find(path)?).map(|(name, _)| name.into()).collect())
     }
 
     fn make_folder(&self, path: &Path) -> io::Result<()> {
