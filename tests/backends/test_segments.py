@@ -1,6 +1,7 @@
 """Logs of several segments."""
 
 import asyncio
+import os
 import shutil
 
 import pytest
@@ -131,6 +132,25 @@ async def test_a_reader_keeps_up_with_a_writer_that_rolls(root, options):
                 await log.flush()
                 assert (await reader.read(seq)).events == EVENTS[seq : seq + 20]
     assert len(first_seqs(root)) == 2
+
+
+async def test_a_pure_reader_outlasts_a_writer_that_overtakes_it_again_and_again(root, monkeypatch):
+    forger, listdir = frames.Forger(root), os.listdir
+
+    def roll():
+        forger.events(events(forger.seq, forger.seq + 1))
+        forger.roll()
+
+    def list_and_be_overtaken(path):
+        names = listdir(path)
+        if path == str(forger.folder) and forger.seq < 12:
+            roll()
+        return names
+
+    roll()
+    monkeypatch.setattr(os, "listdir", list_and_be_overtaken)
+    async with SessionPersistence(root, **PURE) as store:
+        assert (await store.stat("s")).event_count == 12
 
 
 async def test_an_iteration_never_mixes_two_logs(written, root, reading):

@@ -4,6 +4,7 @@ Steps and rows are those of the same section in `docs/format.md`.
 """
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ from .segment import Patch, Segment
 
 T = TypeVar("T")
 
-_TRIES = 3
+_SAME_DAMAGE_TIMES = 3
+_ATTEMPTS_MAX = 32
+"""A disk that gives other bytes every time must not keep a reader for ever."""
 
 
 @dataclass(slots=True)
@@ -58,12 +61,15 @@ class Log:
 
 
 def patiently(attempt: Callable[[], T]) -> T:
-    """Believe in damage only when it is seen every time: a writer may be at work."""
-    for _ in range(_TRIES - 1):
+    """Believe in damage only when it stays the same: a writer may overtake every attempt."""
+    seen: deque[str] = deque(maxlen=_SAME_DAMAGE_TIMES)
+    for _ in range(_ATTEMPTS_MAX - 1):
         try:
             return attempt()
-        except SessionPersistenceCorruptionError:
-            continue
+        except SessionPersistenceCorruptionError as error:
+            seen.append(str(error))
+            if seen.count(seen[-1]) == _SAME_DAMAGE_TIMES:
+                raise
     return attempt()
 
 

@@ -13,7 +13,9 @@ use crate::format::frame::{HEADER_BYTES, Head, Header, Kind, Place};
 use crate::format::names::{self, Folder};
 use crate::format::{LeaseId, State};
 
-const ATTEMPTS: usize = 3;
+const SAME_DAMAGE_TIMES: usize = 3;
+/// A disk that gives other bytes every time must not keep a reader for ever.
+const ATTEMPTS_MAX: usize = 32;
 /// A record further than this past the end of its segment still counts as proof, but is not laid
 /// over it: the gap would have to be searched.
 const GAP_BYTES_MAX: u64 = 64 << 20;
@@ -62,12 +64,18 @@ pub fn find(root: &Root, folder: &Folder, purpose: Purpose) -> Result<Option<End
     with_retries(|| find_once(root, folder, purpose))
 }
 
-/// Reads again before it believes in damage, since a writer may be at work.
+/// Believes in damage only when it stays the same, since a writer may overtake every attempt.
 pub fn with_retries<T>(read: impl Fn() -> Result<T>) -> Result<T> {
-    for _ in 1..ATTEMPTS {
-        match read() {
-            Err(error) if matches!(error, Error::Corrupt(_)) || error.is_missing_file() => {}
+    let (mut last, mut times) = (String::new(), 0);
+    for _ in 1..ATTEMPTS_MAX {
+        let error = match read() {
+            Err(error) if matches!(error, Error::Corrupt(_)) || error.is_missing_file() => error,
             settled => return settled,
+        };
+        let found = format!("{error:?}");
+        (times, last) = (if found == last { times + 1 } else { 1 }, found);
+        if times == SAME_DAMAGE_TIMES {
+            return Err(error);
         }
     }
     read()
