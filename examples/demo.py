@@ -24,7 +24,8 @@ async def write_for_ever(root: str) -> None:
             while True:
                 await log.append([message(session_id, log.next_seq)])
                 await log.flush()
-                print(session_id, log.next_seq, flush=True)
+                # In one write, so that the kill cannot cut a line short.
+                print(f"{session_id} {log.next_seq}\n", end="", flush=True)
 
     async with sessionwal.SessionPersistence(root) as store:
         await asyncio.gather(*map(chat, SESSIONS))

@@ -177,6 +177,8 @@ class Session:
             settled = self._account(error, closing) + outcomes(flushers, error)
             if not closing:
                 self._running = False
+                # The background timer may have asked for what this round has just stored.
+                self._wanted &= bool(self.queued or self._flushers or self.closing)
                 if self._wanted:
                     self.writers.committers.soon(self._round)
         if closing:
