@@ -28,6 +28,33 @@ from tests.backends.helpers import (
 from tests.support import frames
 
 
+def test_thousands_of_writers_need_few_descriptors_and_threads(root):
+    script = """
+        import asyncio, resource, sys, threading
+        from sessionwal import SessionPersistence, new_header
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+        async def write(store):
+            log = await store.create(new_header())
+            await log.append([{"type": "t", "seq": 0}])
+            await log.flush()
+            return log
+
+        async def main():
+            async with SessionPersistence(sys.argv[1], backend="pure") as store:
+                logs = await asyncio.gather(*(write(store) for _ in range(5000)))
+                print(sum(session.event_count for session in await store.list()))
+                print(threading.active_count())
+            print(threading.active_count())
+
+        asyncio.run(main())
+    """
+    stored, threads, threads_after = map(int, run_script(script, root).split())
+    assert stored == 5000
+    assert threads <= 18
+    assert threads_after == 1
+
+
 async def test_a_store_syncs_in_the_background_and_then_sleeps(root):
     def wake_ups():
         ours = [thread for thread in threading.enumerate() if thread.name.startswith("sessionwal")]

@@ -174,7 +174,7 @@ def test_a_log_past_the_stores_limits_is_refused_whole(root, log):
     put(root, "other")
     write_log(log, events(30, noise=30_000), [event(30, deep)])
     assert "nested more than 200 deep" in refusal("import", root, log)
-    write_log(log, id="x" * 1025)
+    assert "1 to 1024 characters" in refusal("import", root, write_log(log, id="x" * 1025))
     with pytest.raises(SessionFormatUnsupportedError, match=f"{log.name}.*1 to 1024 characters"):
         call(root, lambda store: dsh.import_log(store, log))
     assert list(contents(root)) == ["other"]
