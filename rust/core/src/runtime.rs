@@ -1,4 +1,5 @@
-//! Gives a store its threads: one that commits, one for checkpoints, one that compresses, and a few for operations.
+//! Gives a store its threads: one that commits, one for checkpoints, one that compresses,
+//! and a few for operations.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;

@@ -83,8 +83,14 @@ impl Writer {
         self.inbox.flushes.fetch_add(1, Relaxed);
         queue.touched = true;
         queue.flushers.push(done);
-        make_ready(&self.inbox, &self.lease, &mut queue);
-        // An event with others to be written beside it has time to be compressed meanwhile.
+        // It walks the whole queue, so it is done once a round and not for every waiter.
+        if make_ready(&self.inbox, &self.lease, &mut queue) {
+            self.compress_ahead(&mut queue);
+        }
+    }
+
+    /// An event with others to be written beside it has time to be compressed meanwhile.
+    fn compress_ahead(&self, queue: &mut Queue) {
         let (config, pending) = (&self.root.config, self.inbox.pending_bytes());
         let framer = Framer::for_appends(config.frame_bytes);
         let chunks = framer.unprepared(queue.chunks.make_contiguous()).filter(|chunk| {
@@ -130,10 +136,13 @@ fn close(inbox: &Inbox, lease: &Arc<Lease>, done: Done<()>) {
     make_ready(inbox, lease, &mut queue);
 }
 
-fn make_ready(inbox: &Inbox, lease: &Arc<Lease>, queue: &mut Queue) {
-    if !std::mem::replace(&mut queue.in_ready_list, true) {
+/// Lists the lease for the next round. `false` if it was listed already.
+fn make_ready(inbox: &Inbox, lease: &Arc<Lease>, queue: &mut Queue) -> bool {
+    let newly = !std::mem::replace(&mut queue.in_ready_list, true);
+    if newly {
         inbox.post(|mail| mail.ready.push(Arc::clone(lease)));
     }
+    newly
 }
 
 fn check_open(queue: &Queue) -> Result<()> {
