@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -93,7 +94,10 @@ def disk(tmp_path, monkeypatch):
 
 
 def rename_no_folder(rename, source, target):
-    assert not os.path.isdir(source), "Btrfs may not mount after a folder is renamed"
+    is_within_the_store = "store" in Path(target).parts  # A test may move a folder out by hand.
+    assert not (is_within_the_store and os.path.isdir(source)), (
+        "Btrfs may not mount after a folder is renamed"
+    )
     rename(source, target)
 
 
@@ -227,8 +231,8 @@ async def replace_until_it_commits(root):
             await store.replace("s", [], revision=(await store.stat("s")).revision)
 
 
-@pytest.mark.parametrize("killed", ["delete", "unnoted delete", "replace"])
-async def test_tidying_up_first_syncs_what_a_killed_process_did_not(disk, killed):
+@pytest.mark.parametrize("killed", ["delete", "unnoted delete", "rm", "replace"])
+async def test_tidying_up_first_syncs_what_a_killed_process_did_not(disk, tmp_path, killed):
     root, logs = forge_crash(disk)
     async with SessionPersistence(root, **PURE) as store:
         await (await store.open("t", "write")).close()
@@ -236,6 +240,8 @@ async def test_tidying_up_first_syncs_what_a_killed_process_did_not(disk, killed
     if killed == "replace":
         await replace_until_it_commits(root)
         after["s"] = []
+    elif killed == "rm":
+        frames.folder_of(root, "s").rename(tmp_path / "elsewhere")
     else:
         frames.begin_delete(root, "s", note=killed == "delete")
     async with SessionPersistence(root, **PURE) as store:

@@ -71,4 +71,6 @@ class Collector:
             if log is None:  # Or a power cut could bring the session back without its journal.
                 folders.clear(files.disk, folder)
             index.needed_by.pop()
+        # The same for a folder that was removed by hand.
+        files.disk.sync_folder(files.paths.sessions)
         disk.remove(journal.path)

@@ -176,4 +176,6 @@ barriers! {
     /// The removal of journals that held an erased session.
     ErasedJournals,
     ErasedTrash,
+    /// The removal of a session's folder by another program, before its journals go.
+    Collection,
 }

@@ -29,6 +29,8 @@ pub fn collect(root: &Root) -> Result<()> {
         };
         // A session that cannot be read keeps its journal, and no other.
         if is_needed(root, journal, folders).is_ok_and(|needed| !needed) {
+            // A folder may have been removed by hand, and a power cut could still bring it back.
+            root.files.sync_folder(&root.layout.sessions, Barrier::Collection)?;
             root.files.remove(&root.layout.journal(journal))?;
         }
     }

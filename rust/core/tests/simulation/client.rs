@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use sessionwal_core::format::names::Layout;
 use sessionwal_core::{Done, Error, NewSession, Position, Result, Writer};
 
 use crate::audit::{self, id_of};
@@ -40,7 +41,8 @@ pub fn act(world: &World, process: &Process) {
             act.flush(open);
         }
         (Some(_), _) => act.close(client.open.remove(&session).unwrap()),
-        (None, 4..28) => client.open.extend(act.open().map(|open| (session, open))),
+        (None, 4) => act.remove_by_hand(),
+        (None, 5..28) => client.open.extend(act.open().map(|open| (session, open))),
         (None, 28..31) => client.open.extend(act.fork().map(|open| (session, open))),
         (None, 31..33) => drop(act.delete(None)),
         (None, 33) => act.prune(),
@@ -218,6 +220,19 @@ impl Act<'_> {
         let stale = self.world.below(4) == 0;
         let seen = Position { digest: info.state.digest ^ u32::from(stale), ..info.position() };
         assert!(!(self.delete(Some(seen)) && stale), "a session that had moved on was pruned");
+    }
+
+    /// Nothing syncs this, so after a power cut the session is absent or has all that was flushed.
+    fn remove_by_hand(&self) {
+        let id = id_of(self.session);
+        let owned = audit::calmly(self.world, || self.process.store.is_owned(&id));
+        if self.world.is_overlapping() || owned.unwrap_or(true) {
+            return;
+        }
+        let folder = Layout::new(world::ROOT.as_ref()).folder_of(&id);
+        let moved = self.world.machine.lock().volume.move_away(&folder.path);
+        self.model().propose(ABSENT, None);
+        self.model().conclude(ABSENT, moved.is_ok());
     }
 
     fn replace(&self) {

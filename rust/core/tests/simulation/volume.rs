@@ -175,6 +175,13 @@ impl Volume {
         Ok(())
     }
 
+    /// Takes a folder out of the store with all that it holds, as `mv` does.
+    pub fn move_away(&mut self, path: &Path) -> io::Result<()> {
+        self.find(path)?;
+        self.change(vec![(self.name(path)?, None)]);
+        Ok(())
+    }
+
     fn change(&mut self, change: Vec<(Name, Option<Inode>)>) {
         apply(&mut self.names, &change);
         self.unsynced.push(change);

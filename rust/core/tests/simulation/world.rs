@@ -155,6 +155,11 @@ impl World {
         (self.below(1000) as u32) < per_mille
     }
 
+    /// Whether an operation is under way below the one that is running.
+    pub fn is_overlapping(&self) -> bool {
+        self.overlaps.get() > 0
+    }
+
     pub fn is_alive(&self, pid: Pid) -> bool {
         self.machine.lock().alive.contains(&pid)
     }
