@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,26 @@ async def test_resuming_a_long_log_reads_only_its_end(long_log, options):
             last = (await log.tail(20)).events
         assert 2_000_000 <= bytes_read() - before < 8_000_000
     assert [one["seq"] for one in last] == list(range(EVENT_COUNT - 20, EVENT_COUNT))
+
+
+async def test_resuming_reads_as_little_wherever_the_last_segment_begins(root, options):
+    rng, seqs = random.Random(13), iter(range(200))
+
+    async def add(log, count):
+        await log.append(
+            [event(seq, Binary(rng.randbytes(100_000))) for seq in islice(seqs, count)]
+        )
+        await log.close()
+
+    async with SessionPersistence(root, **options) as store:
+        await add(await store.create(new_header("s")), 170)
+        for _ in range(22):
+            await add(await store.open("s", "write"), 1)
+            before = bytes_read()
+            async with await store.open("s", "write") as log:
+                await log.tail(20)
+            assert 2_000_000 <= bytes_read() - before < 4_500_000
+    assert len(list(root.glob("sessions/*/*.seg"))) == 2
 
 
 ITERATE = """

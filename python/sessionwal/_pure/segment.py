@@ -52,8 +52,8 @@ class Segment:
     def read(self, offset: int, size: int) -> bytes:
         start = offset - self._block_offset
         if start < 0 or start + size > len(self._block):
-            if 0 <= start <= len(self._block) > 0:  # Reading on from the last block.
-                self._ahead = min(self._ahead * 4, _READ_BYTES_MAX)
+            reads_on = 0 <= start <= len(self._block) > 0
+            self._ahead = min(self._ahead * 4, _READ_BYTES_MAX) if reads_on else _READ_BYTES_MIN
             self._block_offset, start = offset, 0
             self._block = self._load(offset, min(max(size, self._ahead), self.size - offset))
         return self._block[start : start + size]
@@ -73,7 +73,8 @@ class Segment:
         """The first valid header that begins in `range(start, stop)`."""
         needle, step = frames.U64.pack(self.marker), _READ_BYTES_MIN
         while start < stop:
-            block = self.read(start, min(step, stop - start) + len(needle) - 1)
+            # Not through `read`: a search has its own steps, and wants no reading ahead of them.
+            block = self._load(start, min(step, stop - start) + len(needle) - 1)
             found = -1
             while (found := block.find(needle, found + 1)) >= 0:
                 if header := self.header_at(start + found):
