@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import shutil
 import sys
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import pytest
 
@@ -11,11 +12,14 @@ from sessionwal import (
     SessionAlreadyOwnedError,
     SessionFormatUnsupportedError,
     SessionPersistence,
+    SessionPersistenceNotFoundError,
     dsh,
+    maintenance,
     new_header,
 )
 from tests.cli.helpers import call, contents, event, events, process, refusal, succeed
 from tests.dsh.logs import read_log, text_of, write_log
+from tests.format_1.test_fixtures import ID, STORES
 
 # Each line of its input is a batch to append, or "flush". It closes at the end of its input.
 WRITER = """
@@ -126,3 +130,17 @@ def test_line_separators_in_a_string_stay_in_one_event(root, options, tmp_path, 
     assert list(map(json.loads, text_of(path).splitlines()[1:])) == stored
     call(tmp_path / "again", lambda store: dsh.import_log(store, path), **options)
     assert call(tmp_path / "again", resume, **options) == stored
+
+
+async def test_an_inspection_never_takes_a_delete_for_damage(root):
+    async def inspect_until_gone(store):
+        with suppress(SessionPersistenceNotFoundError):
+            while True:
+                found.update([type(finding) async for finding in maintenance.inspect(store, ID)])
+
+    found = set()
+    async with SessionPersistence(root) as store:
+        for _ in range(300):
+            shutil.copytree(STORES / "segments", root, dirs_exist_ok=True)
+            await asyncio.gather(store.delete(ID), *(inspect_until_gone(store) for _ in range(8)))
+    assert found == {maintenance.Head, maintenance.Intact}
