@@ -1,15 +1,16 @@
 """Sessions seen from outside: snapshots, revisions, listing and retention."""
 
 import asyncio
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import _errors
-from ._engine import Engine, Info, Position
+from ._engine import Engine, Info, Position, now_us
 from ._types import SessionHeader, SessionSnapshot
 from ._vocabulary import Vocabulary
 from ._waiting import to_the_end
+
+OnError = Callable[[_errors.SessionPersistenceError | OSError], object]
 
 _SNAPSHOTS_PER_TURN = 2000
 
@@ -59,6 +60,7 @@ async def page(
     prefix: str,
     limit: int | None,
     after: SessionSnapshot | None,
+    on_error: OnError,
 ) -> list[SessionSnapshot]:
     last = None if after is None else (after._updated_us, after.header["id"])
     # An engine cannot count towards the limit when the vocabulary may leave sessions out.
@@ -79,8 +81,13 @@ async def page(
         if index % _SNAPSHOTS_PER_TURN == 0:
             await asyncio.sleep(0)
     for failure in errors:
-        _errors.log.warning("left out of the list: %s", failure)
+        if (getattr(failure, "session_id", None) or prefix).startswith(prefix):
+            on_error(failure)
     return snapshots
+
+
+def log_left_out(error: Exception) -> None:
+    _errors.log.warning("left out of the list: %s", error)
 
 
 async def prune(
@@ -91,11 +98,11 @@ async def prune(
     dry_run: bool,
 ) -> list[SessionSnapshot]:
     """Delete from the end of `sessions`, which is in `list` order, until both limits hold."""
-    now_us = time.time_ns() // 1000
+    start_us = now_us()
     total_bytes = sum(session.size_bytes for session in sessions)
     pruned = []
     for session in reversed(sessions):
-        expired = idle_seconds is not None and now_us - session._updated_us > idle_seconds * 1e6
+        expired = idle_seconds is not None and start_us - session._updated_us > idle_seconds * 1e6
         if not expired and (bytes_max is None or total_bytes <= bytes_max):
             break
         if await _prune_one(engine, session, dry_run):

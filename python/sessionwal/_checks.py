@@ -6,6 +6,7 @@ from typing import Any
 
 from . import _errors
 from ._engine import END, Codec, NewSession
+from ._types import SessionSnapshot
 from ._values import encode_events, encode_header
 
 ID_CHARS_MAX = 1024
@@ -46,6 +47,12 @@ def seconds(value: object, name: str) -> float:
     if not value >= 0:
         raise ValueError(f"{name} must be zero or more")
     return float(value)
+
+
+def snapshot(value: object, name: str) -> SessionSnapshot | None:
+    if not isinstance(value, SessionSnapshot | None):
+        raise _wrong_type(value, name, "a SessionSnapshot")
+    return value
 
 
 def mapping(value: object, name: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ A future need only be awaitable and have `done`, `result`, `exception`, `cancel`
 `add_done_callback`: the native engine's is no `asyncio.Future`.
 """
 
+import time
 from asyncio import Future
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
@@ -23,6 +24,10 @@ BUFFER_BYTES_MAX = 32 << 20
 
 END = 1 << 62
 """A seq past the end of any log."""
+
+
+def now_us() -> int:
+    return time.time_ns() // 1000
 
 
 class Position(NamedTuple):
@@ -97,6 +102,9 @@ class Writer(Protocol):
     def length(self) -> int:
         """How many events the log has, with the queued ones. An interrupt cannot make it wrong."""
 
+    def date(self, time_us: int) -> None:
+        """Give every append this time, and a new session's creation too. Comes before any."""
+
     def append(self, events: bytes, count: int, force: bool) -> bool:
         """Queue a batch, readable at once; `False` if the buffer is full and `force` is not set.
 
@@ -142,7 +150,9 @@ class Engine(Protocol):
     def fork(self, parent_id: str, seen: Position, new: NewSession) -> Future[Writer]:
         """`create`, durably and atomically, with the parent's first `new.inherited` events."""
 
-    def replace(self, session_id: str, seen: Position, events: bytes, count: int) -> Future[bool]:
+    def replace(
+        self, session_id: str, seen: Position, events: bytes, count: int, time_us: int
+    ) -> Future[bool]:
         """Swap the log for `events` under a new identity, if it stands exactly at `seen`.
 
         Erases the old events, and lowers the inherited count to at most `count`.

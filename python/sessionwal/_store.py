@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from . import _catalog, _checks, _errors
 from ._backends import Backend, IoMode, make_engine
-from ._engine import END, Info, NewSession, Writer
+from ._engine import END, Info, NewSession, Writer, now_us
 from ._handle import SessionHandle
 from ._lifetime import Lifetime
 from ._reader import Reader
@@ -46,12 +46,20 @@ class SessionPersistence:
         weakref.finalize(self, self._lifetime.store_collected).atexit = False
 
     async def create(
-        self, header: Mapping[str, Any], *, inherited_event_count: int | None = None
+        self,
+        header: Mapping[str, Any],
+        *,
+        inherited_event_count: int | None = None,
+        dated_as: SessionSnapshot | None = None,
     ) -> SessionHandle:
-        """A write handle on a new session, which is stored at its first append or flush."""
+        """A write handle on a new session, which is stored at its first append or flush.
+
+        For a copy, `dated_as` is the original's snapshot, whose `updated_at` it then keeps.
+        """
         engine = self._lifetime.use()
         new = self._new(header, inherited_event_count)
-        return self._handle(*await _claimed(engine.create(new)))
+        dated_as = _checks.snapshot(dated_as, "dated_as")
+        return self._handle(*await _claimed(engine.create(new), dated_as))
 
     async def open(
         self,
@@ -60,24 +68,26 @@ class SessionPersistence:
         *,
         wait: float = 0.0,
         create: Mapping[str, Any] | None = None,
+        dated_as: SessionSnapshot | None = None,
     ) -> SessionHandle:
         """Open a session: to `"read"` beside any writer, or to `"write"` as its only writer.
 
         A write-open waits up to `wait` seconds for another writer to leave, and makes an absent
-        session from the header `create` if one is given.
+        session from the header `create` if one is given. `dated_as` is as for `create`.
         """
         session_id = _checks.session_id(session_id)
         wait = _checks.seconds(wait, "wait")
+        dated_as = _checks.snapshot(dated_as, "dated_as")
         if access not in ("read", "write"):
             raise ValueError(f'access must be "read" or "write", not {access!r}')
         if access == "read":
-            if create is not None:
-                raise ValueError('create needs "write" access')
+            if create is not None or dated_as is not None:
+                raise ValueError('create and dated_as need "write" access')
             return self._handle(await self._existing(session_id), None)
         new = None if create is None else self._new(create, None)
         if new is not None and new.id != session_id:
             raise ValueError("the header given as create must have the id that is being opened")
-        return await until_unowned(lambda: self._claim(session_id, new), wait)
+        return await until_unowned(lambda: self._claim(session_id, new, dated_as), wait)
 
     async def fork(
         self, session_id: str, header: Mapping[str, Any], *, at: int | None = None
@@ -94,7 +104,7 @@ class SessionPersistence:
         new = new._replace(inherited=length if at is None else at)
         await self._check_vocabulary(parent, new.inherited)
         forking = self._lifetime.use(new.id).fork(session_id, parent.position, new)
-        return self._handle(*await _claimed(forking))
+        return self._handle(*await _claimed(forking, None))
 
     async def stat(self, session_id: str) -> SessionSnapshot | None:
         """A snapshot of a session, or `None` if it is absent. Decodes no events."""
@@ -104,17 +114,25 @@ class SessionPersistence:
         return None if info is None else _catalog.snapshot(engine, self._vocabulary, info)
 
     async def list(
-        self, *, prefix: str = "", limit: int | None = None, after: SessionSnapshot | None = None
+        self,
+        *,
+        prefix: str = "",
+        limit: int | None = None,
+        after: SessionSnapshot | None = None,
+        on_error: _catalog.OnError = _catalog.log_left_out,
     ) -> builtins.list[SessionSnapshot]:
         """The sessions whose id starts with `prefix`, most recently updated first.
 
-        `after` is the last snapshot of the previous page. A damaged session is logged and left out.
+        `after` is the last snapshot of the previous page. A session that cannot be read is left
+        out, and its error goes to `on_error`, which by default logs it.
         """
         prefix = _checks.text(prefix, "prefix")
         limit = None if limit is None else _checks.count(limit, "limit")
-        if not isinstance(after, SessionSnapshot | None):
-            raise TypeError(f"after must be a SessionSnapshot, not {type(after).__name__}")
-        return await _catalog.page(self._lifetime.use(), self._vocabulary, prefix, limit, after)
+        after = _checks.snapshot(after, "after")
+        if not callable(on_error):
+            raise TypeError(f"on_error must be callable, not {type(on_error).__name__}")
+        engine = self._lifetime.use()
+        return await _catalog.page(engine, self._vocabulary, prefix, limit, after, on_error)
 
     async def delete(self, session_id: str, *, wait: float = 0.0) -> bool:
         """Erase a session, durably and atomically. `False` if it was absent."""
@@ -131,21 +149,27 @@ class SessionPersistence:
         *,
         revision: str,
         wait: float = 0.0,
+        dated_as: SessionSnapshot | None = None,
     ) -> bool:
         """Atomically erase a session's log and store `events`, from seq 0, under the same header.
 
-        `False`, and no change, if the session no longer has that `revision`.
+        `False`, and no change, if the session no longer has that `revision`. `dated_as` is as for
+        `create`.
         """
         session_id = _checks.session_id(session_id)
         wait = _checks.seconds(wait, "wait")
+        dated_as = _checks.snapshot(dated_as, "dated_as")
         data, count = _checks.batch(self._lifetime.use(session_id).codec, session_id, events, 0)
         seen = _catalog.position_of(_checks.text(revision, "revision"))
-        return seen is not None and await until_unowned(
-            lambda: to_the_end(
-                self._lifetime.use(session_id).replace(session_id, seen, data, count)
-            ),
-            wait,
-        )
+        if seen is None:
+            return False
+
+        async def attempt() -> bool:
+            time_us = now_us() if dated_as is None else dated_as._updated_us
+            engine = self._lifetime.use(session_id)
+            return await to_the_end(engine.replace(session_id, seen, data, count, time_us))
+
+        return await until_unowned(attempt, wait)
 
     async def prune(
         self,
@@ -153,15 +177,17 @@ class SessionPersistence:
         older_than: float | timedelta | None = None,
         max_bytes: int | None = None,
         dry_run: bool = False,
+        on_error: _catalog.OnError = _catalog.log_left_out,
     ) -> builtins.list[SessionSnapshot]:
         """Delete the least recently updated sessions, and give their snapshots, oldest first.
 
         Stops once none has been idle for longer than `older_than` (seconds or a `timedelta`) and
-        the rest fit in `max_bytes`. A session that has a writer is skipped.
+        the rest fit in `max_bytes`. A session that has a writer is skipped. `on_error` is as for
+        `list`.
         """
         idle_seconds = None if older_than is None else _checks.seconds(older_than, "older_than")
         bytes_max = None if max_bytes is None else _checks.count(max_bytes, "max_bytes")
-        sessions = await self.list()
+        sessions = await self.list(on_error=on_error)
         return await _catalog.prune(
             self._lifetime.use(), sessions, idle_seconds, bytes_max, dry_run
         )
@@ -204,9 +230,11 @@ class SessionPersistence:
         _catalog.header_of(engine, self._vocabulary, info)
         return info
 
-    async def _claim(self, session_id: str, new: NewSession | None) -> SessionHandle:
+    async def _claim(
+        self, session_id: str, new: NewSession | None, dated_as: SessionSnapshot | None
+    ) -> SessionHandle:
         engine = self._lifetime.use(session_id)
-        info, writer = await _claimed(engine.claim(session_id, new))
+        info, writer = await _claimed(engine.claim(session_id, new), dated_as)
         if writer.discarded_bytes:
             _errors.log.warning(
                 "session %r: cut a torn tail of %d bytes", session_id, writer.discarded_bytes
@@ -233,9 +261,13 @@ class SessionPersistence:
         return handle
 
 
-async def _claimed(claiming: asyncio.Future[Writer]) -> tuple[Info, Writer]:
+async def _claimed(
+    claiming: asyncio.Future[Writer], dated_as: SessionSnapshot | None
+) -> tuple[Info, Writer]:
     """A caller that is cancelled meanwhile keeps no claim."""
     writer = await to_the_end(claiming, undo=lambda writer: writer.close())
+    if dated_as is not None:
+        writer.date(dated_as._updated_us)
     return writer.info, writer
 
 

@@ -1,4 +1,4 @@
-"""Work on the files of a native store: check every frame, read around damage, compact."""
+"""Work on the files of a native store: check every frame, read around damage, erase, compact."""
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ __all__ = [
     "SessionFolder",
     "TornTail",
     "compact",
+    "erase",
     "folders",
     "inspect",
 ]
@@ -101,6 +102,11 @@ async def inspect(
                 yield Damage(*place)
             case ("torn", *place):
                 yield TornTail(*place)
+
+
+async def erase(store: SessionPersistence, folder: SessionFolder) -> bool:
+    """The store's `delete`, for a session whose id may be destroyed. `False` if it was absent."""
+    return await to_the_end(_engine(store).delete_folder(folder.name))
 
 
 async def compact(store: SessionPersistence, session_id: str) -> bool:

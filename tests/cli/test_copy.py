@@ -10,6 +10,7 @@ import pytest
 from sessionwal import Binary, SessionHandle
 from sessionwal.cli import _swapping
 from tests.cli.helpers import (
+    call,
     contents,
     delete,
     event,
@@ -32,13 +33,17 @@ def backup(tmp_path):
 
 
 def assert_mirrors(source, dest):
-    """Values, their types, the order of keys and the order of recency."""
+    """Values, their types, the order of keys, and dates."""
 
     def exact(location):
         return marshal.dumps([tuple(session) for session in contents(location).values()], 2)
 
+    def dates(location):
+        return [session.updated_at for session in call(location, lambda store: store.list())]
+
     assert contents(dest) == contents(source)
     assert exact(dest) == exact(source)
+    assert dates(dest) == dates(source)
 
 
 def copy(*arguments):
@@ -147,6 +152,27 @@ def test_a_fresh_copy_of_an_old_backup_does_not_undo_a_live_store(root, backup, 
     assert (outcome.err.count("--overwrite"), contents(root)) == (2, live)
     copy(offsite, root, "--overwrite")
     assert contents(root) == contents(backup)
+
+
+def test_a_fresh_copy_of_an_old_backup_does_not_undo_a_redaction(root, backup, tmp_path):
+    original = events(2)
+    put(root, "s", original)
+    copy(root, backup)
+    replace(root, "s", [one | {"data": "[redacted]"} for one in original])
+    live = contents(root)
+    copy(backup, offsite := tmp_path / "offsite")
+    assert run("copy", offsite, root, "--json").statuses == {"s": "failed"}
+    assert contents(root) == live
+    assert copy(root, offsite) == {"s": "rewritten"}
+
+
+def test_an_old_log_that_was_stored_just_now_does_not_undo_a_later_one(root, backup):
+    old = events(2)
+    put(root, "s", [one | {"time": one["time"] + 1} for one in old], createdAt=0)
+    put(backup, "s", old, createdAt=0)
+    live = contents(root)
+    assert "ends in a later event" in run("copy", backup, root).err
+    assert contents(root) == live
 
 
 @pytest.mark.parametrize("frame", [0, 2], ids=["header", "event"])

@@ -10,10 +10,12 @@ from tests.cli.helpers import call, contents, events, files_of, put, refusal, ru
 from tests.support.frames import (
     CLOSE,
     Forger,
+    Record,
     cut,
     flip,
     folder_of,
     frames_of,
+    key_of,
     overwrite,
     segments_of,
     write_journal,
@@ -58,6 +60,21 @@ def test_rm_erases_a_damaged_session(root):
     assert "would delete" in succeed("rm", root, "s", "--dry-run").out
     succeed("rm", root, "s")
     assert not folder_of(root, "s").exists()
+
+
+def test_rm_erases_a_session_whose_id_is_destroyed_by_the_name_that_verify_shows(root):
+    for session_id in "lost", "whole":
+        put(root, session_id, events(2))
+    flip(segments_of(root, "lost")[0], 80)
+    write_journal(root, [Record(7, key_of("lost"), 1, 0, 4096, b"secret")])
+    name, other = folder_of(root, "lost").name, folder_of(root, "whole").name
+    assert run("verify", root, "--json").statuses == {name: "damaged", "whole": "ok"}
+    before = files_of(root)
+    assert succeed("rm", root, name, "--dry-run", "--json").statuses == {name: "would delete"}
+    assert files_of(root) == before
+    assert run("rm", root, name, other, "--json").statuses == {name: "deleted", other: "failed"}
+    assert succeed("verify", root, "--json").statuses == {"whole": "ok"}
+    assert not any(b"secret" in path.read_bytes() for path in root.rglob("*") if path.is_file())
 
 
 def test_prune_by_age_skips_a_session_in_use(root):

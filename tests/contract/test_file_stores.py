@@ -17,6 +17,7 @@ from sessionwal import (
     SessionPersistenceNotFoundError,
     new_header,
 )
+from tests.support.frames import folder_of, make_unlistable
 
 MIB = 1 << 20
 
@@ -42,11 +43,6 @@ async def until(holds):
     async with asyncio.timeout(60):
         while not holds():
             await asyncio.sleep(0.01)
-
-
-def folder_of(root, session_id):
-    (folder,) = root.glob(f"sessions/{session_id}-*")
-    return folder
 
 
 async def test_stats_name_the_backend_and_count_the_work(store, options):
@@ -244,6 +240,29 @@ async def test_a_damaged_session_is_left_out_of_the_list_and_can_be_deleted(stor
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.session_id, error.path, error.offset) == ("damaged", str(segment), 0)
     assert await store.delete("damaged")
+
+
+async def test_on_error_hears_of_the_damaged_sessions_with_the_prefix(store, root, caplog):
+    for name in "a:damaged", "a.damaged", "a:fine":
+        await (await flushed_writer(store, name)).close()
+    for name in "a:damaged", "a.damaged":
+        make_unlistable(root, name)
+    errors = []
+    listed = await store.list(prefix="a:", on_error=errors.append)
+    assert [each.header["id"] for each in listed] == ["a:fine"]
+    assert [(type(error), error.session_id) for error in errors] == [
+        (SessionPersistenceCorruptionError, "a:damaged")
+    ]
+    assert not caplog.text
+
+
+async def test_prune_spares_a_session_that_is_damaged_after_it_was_listed(store, root):
+    for name in "hit", "idle", "trigger":
+        await (await flushed_writer(store, name)).close()
+    make_unlistable(root, "trigger")
+    pruned = await store.prune(max_bytes=0, on_error=lambda _: make_unlistable(root, "hit"))
+    assert [each.header["id"] for each in pruned] == ["idle"]
+    assert folder_of(root, "hit").exists()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts entries of /proc")

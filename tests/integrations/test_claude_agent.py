@@ -6,8 +6,10 @@ import pytest
 from claude_agent_sdk import InMemorySessionStore
 from claude_agent_sdk.testing import run_session_store_conformance
 
+from sessionwal import SessionPersistence, SessionPersistenceCorruptionError
 from sessionwal.integrations.claude_agent import SessionStore
 from tests.integrations.helpers import AWKWARD, cancelled_at, contents
+from tests.support.frames import flip, folder_of, make_unlistable, segments_of
 
 KEY = {"project_key": "project", "session_id": "session"}
 
@@ -122,3 +124,29 @@ async def test_bad_input_is_refused_and_stores_nothing(native):
     await adapter.append(KEY, [])
     assert await adapter.load(KEY) is None
     assert await adapter.list_sessions("project") == []
+
+
+async def test_delete_erases_a_subagent_that_is_too_damaged_to_list(root, options):
+    async with SessionPersistence(root, **options) as store:
+        transcripts = SessionStore(store)
+        for session_id in "session", "other":
+            for subpath in None, "hit", "whole":
+                key = KEY | {"session_id": session_id, "subpath": subpath}
+                await transcripts.append(key, [entry("a")])
+            make_unlistable(root, f"claude-subagent/project/{session_id}/hit")
+        await transcripts.delete(KEY)
+    left = "agent/project/other", "subagent/project/other/hit", "subagent/project/other/whole"
+    assert {*root.glob("sessions/*")} == {folder_of(root, f"claude-{name}") for name in left}
+
+
+async def test_delete_erases_the_rest_and_raises_if_a_subagents_id_is_destroyed(root, options):
+    hit = "claude-subagent/project/session/hit"
+    async with SessionPersistence(root, **options) as store:
+        transcripts = SessionStore(store)
+        for subpath in None, "hit", "whole":
+            await transcripts.append(KEY | {"subpath": subpath}, [entry("a")])
+        flip(segments_of(root, hit)[0], 80)
+        with pytest.raises(SessionPersistenceCorruptionError) as caught:
+            await transcripts.delete(KEY)
+    assert caught.value.path == str(segments_of(root, hit)[0])
+    assert [*root.glob("sessions/*")] == [folder_of(root, hit)]

@@ -197,3 +197,10 @@ def begin_delete(root, session_id, *, note=True):
     if note:
         (root / "trash" / f"{name}.{folder.name}").touch()
     (folder / FIRST_SEGMENT).rename(folder / f"{name}.deleted")
+
+
+def make_unlistable(root, session_id):
+    """Ends a closed session in a SEAL, so that a segment seems lost. Its id stays readable."""
+    (segment,) = segments_of(root, session_id)
+    close = frames_of(segment)[-1]
+    overwrite(segment, close.offset, replace(close, kind=SEAL).pack())

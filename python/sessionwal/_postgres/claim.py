@@ -2,14 +2,13 @@
 
 import asyncio
 import concurrent.futures
-import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from .._engine import Info, NewSession, Position
+from .._engine import Info, NewSession, Position, now_us
 from .lease import Lease
 from .rows import SHARE_BYTES, Row, in_parts, key_of, random_number
 
@@ -61,10 +60,6 @@ class Unstored(NamedTuple):
     batches: list[Batch]
 
 
-def now_us() -> int:
-    return time.time_ns() // 1000
-
-
 def empty_session(new: NewSession) -> Info:
     return Info(*new, Position(random_number(), 0, 0), len(new.header), now_us())
 
@@ -77,6 +72,7 @@ class Claim:
         self.lease = lease
         self.is_hidden = request.is_hidden
         self.start_at(info, exists=exists)
+        self._date_us: int | None = None
 
         self.batches: deque[Batch] = deque()
         self.pending_bytes = 0
@@ -103,6 +99,11 @@ class Claim:
         self.stored_length, self.stored_digest = self.length, self.digest
         self.stored_bytes, self.stored_us = info.size_bytes, info.updated_us
 
+    def date(self, time_us: int) -> None:
+        self._date_us = time_us
+        if not self.exists:
+            self.start_at(self.opened._replace(updated_us=time_us), exists=False)
+
     @property
     def has_unwritten(self) -> bool:
         return bool(self.batches) or (self.touched and not self.exists and self.failure is None)
@@ -125,7 +126,8 @@ class Claim:
 
     def next_batch(self, rows: list[Row], size_bytes: int) -> Batch:
         parts = list(in_parts(rows)) if size_bytes > SHARE_BYTES else ()
-        return Batch(rows, size_bytes, max(self.updated_us, now_us()), parts)
+        time_us = max(self.updated_us, now_us()) if self._date_us is None else self._date_us
+        return Batch(rows, size_bytes, time_us, parts)
 
     def advance(self, batch_count: int, staged_parts: int) -> int:
         """Note what a round has stored. Gives the bytes that this frees."""

@@ -47,8 +47,12 @@ class PostgresEngine:
     def fork(self, parent_id: str, seen: Position, new: NewSession) -> Future[_engine.Writer]:
         return self._rewrite(lambda: self._rewriter.fork(parent_id, seen, new))
 
-    def replace(self, session_id: str, seen: Position, events: bytes, count: int) -> Future[bool]:
-        return self._rewrite(lambda: self._rewriter.replace(session_id, seen, events, count))
+    def replace(
+        self, session_id: str, seen: Position, events: bytes, count: int, time_us: int
+    ) -> Future[bool]:
+        return self._rewrite(
+            lambda: self._rewriter.replace(session_id, seen, events, count, time_us)
+        )
 
     def delete(self, session_id: str, seen: Position | None) -> Future[bool]:
         return self._rewrite(lambda: self._rewriter.delete(session_id, seen))

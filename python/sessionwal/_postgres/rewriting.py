@@ -31,19 +31,23 @@ class Rewriter:
                 self._call("swap", claim, [], claim.stored_bytes)
             return claim is not None
 
-    def replace(self, session_id: str, seen: Position, events: bytes, count: int) -> bool:
+    def replace(
+        self, session_id: str, seen: Position, events: bytes, count: int, time_us: int
+    ) -> bool:
         with self._existing(session_id, seen, even_if_damaged=False) as claim:
             if claim is not None:
                 old = claim.opened
                 new = NewSession(session_id, old.header, min(old.inherited, count))
-                self._rebuild(claim, new, split(events, count, 0, 0))
+                empty = empty_session(new)._replace(updated_us=time_us)
+                self._rebuild(claim, empty, split(events, count, 0, 0))
             return claim is not None
 
     def fork(self, parent_id: str, seen: Position, new: NewSession) -> Writer:
         writer = self._claim(Request(new.id, Must.BE_ABSENT, new, Future(), is_hidden=True))
         try:
             parent = Log(self._database, self._ledger, parent_id, seen)
-            info = self._rebuild(writer.claim, new, merged(_rows_before(parent, new.inherited)))
+            rows = merged(_rows_before(parent, new.inherited))
+            info = self._rebuild(writer.claim, empty_session(new), rows)
         except BaseException:
             self._release(writer)
             raise
@@ -79,8 +83,8 @@ class Rewriter:
             self._ledger.close(writer.claim, released)
         released.exception()
 
-    def _rebuild(self, claim: Claim, new: NewSession, rows: Iterable[Row]) -> Info:
-        info = empty_session(new)
+    def _rebuild(self, claim: Claim, info: Info, rows: Iterable[Row]) -> Info:
+        """Store the empty session `info` with these rows."""
         for group in grouped(in_parts(rows), SHARE_BYTES):
             size_bytes = sum(len(row.data) for row in group)
             self._call("stage", claim, columns(group, 6), size_bytes)

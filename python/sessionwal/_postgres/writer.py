@@ -27,6 +27,9 @@ class Writer:
     def length(self) -> int:
         return self.claim.length
 
+    def date(self, time_us: int) -> None:
+        self._ledger.locked(self.claim.date, time_us)
+
     def append(self, events: bytes, count: int, force: bool) -> bool:
         ledger, claim = self._ledger, self.claim
         fits = force or ledger.locked(ledger.has_room, claim)

@@ -36,9 +36,11 @@ class PureEngine:
     def fork(self, parent_id: str, seen: Position, new: NewSession) -> Future[Writer]:
         return self._changes.submit(lambda: self._operations.fork(parent_id, seen, new))
 
-    def replace(self, session_id: str, seen: Position, events: bytes, count: int) -> Future[bool]:
+    def replace(
+        self, session_id: str, seen: Position, events: bytes, count: int, time_us: int
+    ) -> Future[bool]:
         return self._changes.submit(
-            lambda: self._operations.replace(session_id, seen, events, count)
+            lambda: self._operations.replace(session_id, seen, events, count, time_us)
         )
 
     def delete(self, session_id: str, seen: Position | None) -> Future[bool]:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
@@ -36,10 +35,6 @@ class Tip(NamedTuple):
     seq: int
     digest: int
     time: int
-
-
-def now_us() -> int:
-    return time.time_ns() // 1000
 
 
 class Lease:

@@ -15,7 +15,7 @@ from .cleanup import Collector, remove_other_segments
 from .files import Files
 from .frames import Head
 from .journals import Journal
-from .lease import FRAME_BYTES, Batch, Lease, now_us
+from .lease import FRAME_BYTES, Batch, Lease
 from .locks import Claim
 from .owned import Owned
 from .reading import Read, View
@@ -59,14 +59,16 @@ class Operations:
             owned.info = owned.info._replace(position=position, size_bytes=size)
             return self._writers.add(owned)
 
-    def replace(self, session_id: str, seen: Position, events: bytes, count: int) -> bool:
+    def replace(
+        self, session_id: str, seen: Position, events: bytes, count: int, time_us: int
+    ) -> bool:
         if not self._has_store():
             return False
         with self._claimed(session_id, _errors.already_owned, keep=False) as claim:
             log = self._find_to_change(session_id)
             if log is None or log.info.position != seen:
                 return False
-            self._swap(claim, log, events, count)
+            self._swap(claim, log, events, count, time_us)
             self._collector.erase(claim)
             return True
 
@@ -132,13 +134,14 @@ class Operations:
                 return _with_queue(log.info.size_bytes, log, own.info, queued)
         return None if log is None else View(log.info, log, [])
 
-    def _swap(self, claim: Claim, log: Log, events: bytes, count: int) -> None:
-        files, now = self._files, now_us()
+    def _swap(self, claim: Claim, log: Log, events: bytes, count: int, time_us: int) -> None:
+        files = self._files
         old = log.head.session
         head = Head(secrets.randbits(64), old._replace(inherited=min(old.inherited, count)))
         runs = codec.split(events, count, FRAME_BYTES) if count else ()
         with files.trash.scratch(claim.instance) as built:
-            lease = Lease.build(files, claim, built, head, now, (Batch(*run, now) for run in runs))
+            batches = (Batch(*run, time_us) for run in runs)
+            lease = Lease.build(files, claim, built, head, time_us, batches)
             # Once the swap is visible, the old log's journal may go, though a power cut could
             # still bring that log back. So it is made whole first.
             Lease.resume(files, claim, log)

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from typing import Self
 
 from .. import _errors
-from .._engine import Info, NewSession, Position
+from .._engine import Info, NewSession, Position, now_us
 from . import disk, folders, frames, recovery
 from .cleanup import Collector, remove_other_segments
 from .files import Files
 from .frames import Head
-from .lease import Batch, Lease, now_us
+from .lease import Batch, Lease
 from .locks import Claim
 
 _MOVED_UNDER_US = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENOTEMPTY, errno.EEXIST)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from crc32c import crc32c
 
 from .. import _errors
-from .._engine import Info, Position
+from .._engine import Info, Position, now_us
 from .._errors import SessionOwnershipLostError
 from .._threads import Outcome, new_future, settle
 from . import disk
 from .commits import Buffer, Committers, outcomes
-from .lease import Batch, now_us
+from .lease import Batch
 from .owned import Owned
 
 
@@ -91,6 +91,7 @@ class Session:
         self.closing = False
         self.position = owned.info.position
         self._updated_us = owned.info.updated_us
+        self._clock = now_us
         self.queued_bytes = 0
         self._must_exist = owned.stored_length is not None
         self._lost: str | None = None
@@ -99,12 +100,18 @@ class Session:
         self._later_closers: list[Future[None]] = []
         self._ended = self._running = self._wanted = self._timed = False
 
+    def date(self, time_us: int) -> None:
+        self._clock = lambda: time_us
+        if self.owned.stored_length is None:
+            self.owned.info = self.owned.info._replace(updated_us=time_us)
+            self._updated_us = time_us
+
     def append(self, events: bytes, count: int, force: bool) -> bool:
         writers, before = self.writers, self.position
         if count == 0 or not (force or writers.buffer.has_room(self)):
             self._check_writable()
             return count == 0
-        batch = Batch(events, count, now_us(), before.length, before.digest)
+        batch = Batch(events, count, self._clock(), before.length, before.digest)
         after = Position(before.identity, before.length + count, crc32c(events, before.digest))
         with writers.lock:
             self._check_writable()
@@ -232,6 +239,7 @@ class PureWriter:
     def __init__(self, session: Session) -> None:
         self.info = session.owned.info
         self.discarded_bytes = session.owned.discarded_bytes
+        self.date = session.date
         self.append = session.append
         self.flush = session.flush
         self._session = session

@@ -14,7 +14,7 @@ from sessionwal import (
 )
 
 from . import _progress, _swapping, _terminal
-from ._report import Failure, Report, quietly
+from ._report import Failure, Report, ignore
 from ._versions import Held, Standing, Version, compare, exact, extend
 
 _ROUNDS = 3
@@ -34,11 +34,10 @@ class Backup:
         self._source, self._dest = source, dest
         self._overwrite, self._reread = overwrite, reread
         self._written: set[str] = set()
-        """Sessions whose version in DEST is this run's, however new that makes it look."""
+        """Sessions whose version in DEST is this run's, and so needs no sparing."""
 
     async def run(self, delete: bool, show: Callable[[float], None]) -> None:
-        with self._report.listing():
-            listed = await self._source.list()
+        listed = await self._source.list(on_error=self._report.unlisted)
         if delete and not listed:
             raise Failure("SOURCE has no sessions, so --delete would empty DEST")
         await self._finish_stages()
@@ -49,15 +48,13 @@ class Backup:
         for session_id in sorted(pending):
             self._report.fail(f"session {session_id!r} keeps being replaced", id=session_id)
         # A session that is too damaged to list is one that `--delete` may have failed to erase.
-        with self._report.listing() if delete else quietly():
-            in_dest = await self._dest.list()
-        for snapshot in in_dest:
+        for snapshot in await self._dest.list(on_error=self._report.unlisted if delete else ignore):
             if snapshot.header["id"] not in wanted and _swapping.staged_id(snapshot) is None:
                 with self._report.carrying_on(id=snapshot.header["id"]):
                     await self._only_in_dest(snapshot, delete)
 
     async def _finish_stages(self) -> None:
-        for snapshot in await _quiet_list(self._dest):
+        for snapshot in await self._dest.list(on_error=ignore):
             if (session_id := _swapping.staged_id(snapshot)) is not None:
                 with self._report.carrying_on(id=session_id):
                     if await _swapping.finish(self._dest, snapshot.header["id"]):
@@ -67,11 +64,12 @@ class Backup:
         """Copy each as it stood at one moment, oldest first. Gives those replaced meanwhile.
 
         A handle opened before that moment reads that log, or fails. Later events wait for the
-        next run, so that DEST comes out in SOURCE's order of recency.
+        next run.
         """
         async with AsyncExitStack() as stack:
             logs = await self._open_all(session_ids, stack)
-            snapshots = [s for s in await _quiet_list(self._source) if s.header["id"] in logs]
+            listed = await self._source.list(on_error=ignore)
+            snapshots = [s for s in listed if s.header["id"] in logs]
             again = logs.keys() - {snapshot.header["id"] for snapshot in snapshots}
             versions = _versions(snapshots[::-1], logs)
             for version, progress in _progress.shares(versions, lambda v: v.event_count, show):
@@ -94,7 +92,7 @@ class Backup:
         try:
             await version.log.read(0, 0)
             status, added = await self._copy(version)
-            # A version that was replaced just now would look older than its copy, from here on.
+            # A replacement that came just now may be shorter, which no later run would copy.
             await version.log.read(0, 0)
         except SessionPersistenceNotFoundError:
             return False
@@ -128,8 +126,8 @@ class Backup:
         elif held.standing is Standing.AHEAD:
             extra = held.snapshot.event_count - version.event_count
             reason = f"goes on for {_terminal.counted(extra, 'event')} more in DEST"
-        elif held.snapshot.updated_at > version.snapshot.updated_at:
-            reason = "differs in DEST, and was updated there more recently"
+        elif held.snapshot.updated_at >= version.snapshot.updated_at:
+            reason = "differs in DEST, and was updated there no earlier"
         elif await self._dest_records_a_later_time(version, held.snapshot):
             reason = "differs in DEST, where it was created later or ends in a later event"
         else:
@@ -137,7 +135,7 @@ class Backup:
         raise Failure(f"session {version.id!r} {reason}; --overwrite puts SOURCE's in its place")
 
     async def _dest_records_a_later_time(self, version: Version, held: SessionSnapshot) -> bool:
-        """SOURCE may be a fresh copy of an old backup, whose `updated_at` says nothing."""
+        """SOURCE's may be an old log just imported or salvaged, with a fresh `updated_at`."""
         async with await self._dest.open(version.id, "read") as log:
             in_dest = await _latest_time(log, held.header, held.event_count)
         return in_dest > await _latest_time(version.log, version.header, version.event_count)
@@ -181,9 +179,3 @@ async def _latest_time(log: SessionHandle, header: SessionHeader, event_count: i
     last = (await log.read(event_count - 1, 1)).events if event_count else []
     times = [event["time"] for event in last if isinstance(event.get("time"), int | float)]
     return max([header["createdAt"], *times])
-
-
-async def _quiet_list(store: SessionPersistence) -> list[SessionSnapshot]:
-    """A damaged session is reported once, where it matters."""
-    with quietly():
-        return await store.list()

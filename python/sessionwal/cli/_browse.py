@@ -29,8 +29,7 @@ _json_option = click.option("--json", is_flag=True, hidden=True, expose_value=Fa
 async def ls(report: Report, location: str, prefix: str, limit: int | None) -> None:
     """List sessions, most recently updated first."""
     async with _stores.existing(location) as store:
-        with report.listing():
-            snapshots = await store.list(prefix=prefix, limit=limit)
+        snapshots = await store.list(prefix=prefix, limit=limit, on_error=report.unlisted)
     for snapshot in snapshots:
         report.row(snapshot_record(snapshot), **snapshot_cells(snapshot))
     total = _terminal.size(sum(snapshot.size_bytes for snapshot in snapshots))

@@ -1,16 +1,18 @@
 """The command group, and how every way of ending becomes a status and at most one line."""
 
 import io
+import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 import click
 
 from . import _browse, _repair, _retain, _terminal, _transfer
-from ._report import EXPECTED_ERRORS, explain, logged_as
+from ._report import EXPECTED_ERRORS, explain
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -35,13 +37,27 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    with _terminal.hiding_passwords(arguments), logged_as(_terminal.note):
+    with _terminal.hiding_passwords(arguments), _warnings_as_notes():
         try:
             status = _run(arguments)
             _terminal.flush()
         except _terminal.OutputError as error:
             status = _give_up_output(error.cause)
     sys.exit(status)
+
+
+@contextmanager
+def _warnings_as_notes() -> Iterator[None]:
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            _terminal.note(record.getMessage())
+
+    logger = logging.getLogger("sessionwal")
+    before, logger.handlers = logger.handlers, [Handler(logging.WARNING)]
+    try:
+        yield
+    finally:
+        logger.handlers = before
 
 
 def _run(arguments: Sequence[str]) -> int:

@@ -93,7 +93,5 @@ async def _all(store: SessionPersistence) -> list[str | SessionFolder]:
 async def _named(store: SessionPersistence, names: Sequence[str]) -> list[str | SessionFolder]:
     """A name is an id, or else the folder that `verify` shows for a session whose id is lost."""
     unknown = [name for name in names if not await listed_count(store, name)]
-    folders = (
-        {f.name: f for f in await maintenance.folders(store) if f.id is None} if unknown else {}
-    )
+    folders = await _stores.nameless_folders(store) if unknown else {}
     return [folders.get(name, name) for name in dict.fromkeys(names)]

@@ -3,10 +3,9 @@
 import asyncio
 import errno
 import functools
-import logging
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -96,9 +95,9 @@ class Report:
                 raise
             self.fail(explain(error), **{"id": getattr(error, "session_id", None), **subject})
 
-    def listing(self) -> AbstractContextManager[None]:
-        """`list` only logs the sessions that it cannot read. Here each is a failure."""
-        return logged_as(lambda message: self.fail(message, id=None))
+    def unlisted(self, error: Exception) -> None:
+        """An `on_error` that makes a failure of each session that a list leaves out."""
+        self.fail(f"left out of the list: {explain(error)}", id=getattr(error, "session_id", None))
 
     def _table_row(self, cells: dict[str, Any], session_id: str) -> None:
         forms = [_COLUMNS.get(name, _SIZE_COLUMN) for name in cells]
@@ -146,21 +145,5 @@ def reporting(body: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., i
     return callback
 
 
-def quietly() -> AbstractContextManager[None]:
-    return logged_as(lambda message: None)
-
-
-@contextmanager
-def logged_as(emit: Callable[[str], None]) -> Iterator[None]:
-    """Send the library's warnings to `emit`, and nowhere else."""
-
-    class Handler(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            emit(record.getMessage())
-
-    logger = logging.getLogger("sessionwal")
-    before, logger.handlers = logger.handlers, [Handler(logging.WARNING)]
-    try:
-        yield
-    finally:
-        logger.handlers = before
+def ignore(error: Exception) -> None:
+    """An `on_error` for a list whose damaged sessions are reported elsewhere, if they matter."""

@@ -1,5 +1,7 @@
 """The commands that free space: rm, prune and compact."""
 
+import asyncio
+import functools
 import time
 
 import click
@@ -14,7 +16,7 @@ from sessionwal import (
 )
 
 from . import _progress, _quantities, _stores, _swapping, _terminal
-from ._report import Failure, Report, quietly, reporting, snapshot_cells, snapshot_record
+from ._report import Failure, Report, ignore, reporting, snapshot_cells, snapshot_record
 
 _dry_run_option = click.option(
     "--dry-run", is_flag=True, help="Say what would be deleted, and delete nothing."
@@ -36,27 +38,36 @@ _dry_run_option = click.option(
 async def rm(
     report: Report, location: str, session_ids: tuple[str, ...], wait: float, dry_run: bool
 ) -> None:
-    """Erase sessions, even damaged ones."""
+    """Erase sessions, even damaged ones.
+
+    One whose id is destroyed goes by the name that `verify` shows.
+    """
     async with _stores.existing(location) as store:
         in_use = await _in_use(store) if dry_run and not wait else set()
+        nameless = functools.cache(lambda: asyncio.create_task(_stores.nameless_folders(store)))
         for session_id in dict.fromkeys(session_ids):
             with report.carrying_on(id=session_id):
                 if session_id in in_use:
                     raise Failure(f"session {session_id!r} already has a writer")
-                await _remove(report, store, session_id, wait, dry_run)
+                existed, snapshot = await _remove(store, session_id, wait, dry_run)
+                if not existed and (folder := (await nameless()).get(session_id)):
+                    existed = dry_run or await maintenance.erase(store, folder)
+                if not existed:
+                    raise _stores.absent(session_id)
+                _print_deleted(report, session_id, snapshot, dry_run)
 
 
 async def _in_use(store: SessionPersistence) -> set[str]:
     """Asks without taking a claim, which could turn a session's next writer away."""
-    with quietly():
-        listed = await store.list()
-        free = await store.prune(older_than=0, max_bytes=0, dry_run=True)
+    listed = await store.list(on_error=ignore)
+    free = await store.prune(older_than=0, max_bytes=0, dry_run=True, on_error=ignore)
     return {s.header["id"] for s in listed} - {s.header["id"] for s in free}
 
 
 async def _remove(
-    report: Report, store: SessionPersistence, session_id: str, wait: float, dry_run: bool
-) -> None:
+    store: SessionPersistence, session_id: str, wait: float, dry_run: bool
+) -> tuple[bool, SessionSnapshot | None]:
+    """Gives what `_look_up` would have, before."""
     exists, snapshot = await _look_up(store, session_id)
     # In files, deleting an absent session finishes a delete that was killed. In a database that
     # was named by mistake, it would make tables.
@@ -67,8 +78,12 @@ async def _remove(
     is_staged, _ = await _look_up(store, stage)
     if is_staged and not dry_run:
         await store.delete(stage, wait=wait)
-    if not exists and not is_staged:
-        raise _stores.absent(session_id)
+    return exists or is_staged, snapshot
+
+
+def _print_deleted(
+    report: Report, session_id: str, snapshot: SessionSnapshot | None, dry_run: bool
+) -> None:
     status = {"status": _deleted(dry_run)}
     if snapshot is None:
         report.row({"id": session_id} | status, UPDATED="?", EVENTS="?", SIZE="?")
@@ -115,11 +130,11 @@ async def prune(
     if older_than is None and max_bytes is None:
         raise click.UsageError("Give --older-than, --max-size or both")
     async with _stores.existing(location) as store:
-        with report.listing():
-            pruned = await store.prune(older_than=older_than, max_bytes=max_bytes, dry_run=dry_run)
-    status = {"status": _deleted(dry_run)}
+        pruned = await store.prune(
+            older_than=older_than, max_bytes=max_bytes, dry_run=dry_run, on_error=report.unlisted
+        )
     for snapshot in pruned:
-        report.row(snapshot_record(snapshot) | status, **snapshot_cells(snapshot))
+        _print_deleted(report, snapshot.header["id"], snapshot, dry_run)
     sessions = _terminal.counted(len(pruned), "session")
     total = _terminal.size(sum(snapshot.size_bytes for snapshot in pruned))
     report.say(f"{_deleted(dry_run).capitalize()} {sessions}, {total}")

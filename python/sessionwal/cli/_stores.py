@@ -6,7 +6,12 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from sessionwal import SessionPersistence, SessionPersistenceNotFoundError, SessionSnapshot
+from sessionwal import (
+    SessionPersistence,
+    SessionPersistenceNotFoundError,
+    SessionSnapshot,
+    maintenance,
+)
 
 from . import _terminal
 from ._report import Failure, Report
@@ -87,8 +92,7 @@ async def chosen(
 ) -> list[SessionSnapshot]:
     """These sessions, or else all, oldest first. One that cannot be read is reported."""
     if not session_ids:
-        with report.listing():
-            return (await store.list())[::-1]
+        return (await store.list(on_error=report.unlisted))[::-1]
     snapshots = []
     for session_id in dict.fromkeys(session_ids):
         with report.carrying_on(id=session_id):
@@ -101,6 +105,13 @@ async def snapshot_of(store: SessionPersistence, session_id: str) -> SessionSnap
     if snapshot is None:
         raise absent(session_id)
     return snapshot
+
+
+async def nameless_folders(store: SessionPersistence) -> dict[str, maintenance.SessionFolder]:
+    """The sessions whose id damage has destroyed, by the name that stands in for it."""
+    if store.stats()["backend"] == "postgres":
+        return {}
+    return {folder.name: folder for folder in await maintenance.folders(store) if folder.id is None}
 
 
 def absent(session_id: str) -> SessionPersistenceNotFoundError:

@@ -51,7 +51,9 @@ def staged_version(log: SessionHandle, stage: SessionSnapshot) -> Version | None
 async def swap(store: SessionPersistence, version: Version, held: Held) -> None:
     revision = None if held.snapshot is None else held.snapshot.revision
     if revision and _replace_gives(version, held) and (events := await _load(version)) is not None:
-        if not await store.replace(version.id, events, revision=revision):
+        if not await store.replace(
+            version.id, events, revision=revision, dated_as=version.snapshot
+        ):
             raise changed(version.id)
         return
     purpose = {

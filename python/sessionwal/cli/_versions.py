@@ -127,9 +127,11 @@ async def _mismatch(log: SessionHandle, version: Version, event_count: int) -> S
 async def extend(store: SessionPersistence, version: Version, held: SessionSnapshot | None) -> None:
     """Add what the store lacks, durably. `held` is a prefix of the version, if anything."""
     if held is None:
-        log = await store.create(version.header, inherited_event_count=version.inherited)
+        log = await store.create(
+            version.header, inherited_event_count=version.inherited, dated_as=version.snapshot
+        )
     else:
-        log = await store.open(version.id, "write")
+        log = await store.open(version.id, "write", dated_as=version.snapshot)
     try:
         async with log:
             if held is not None and await revision_of(store, version.id) != held.revision:

@@ -57,9 +57,12 @@ class Log:
         """Names the line that its writers stand in."""
         self._key = key
 
-    async def children(self) -> list[tuple[str, SessionSnapshot]]:
-        """The logs whose key has one part more than this one's, each with that part."""
-        sessions = await self.store.list(prefix=f"{self.id}/")
+    async def children(self, **options: Any) -> list[tuple[str, SessionSnapshot]]:
+        """The logs whose key has one part more than this one's, each with that part.
+
+        `options` are those of the store's `list`.
+        """
+        sessions = await self.store.list(prefix=f"{self.id}/", **options)
         keys: list[Any] = [session.header.get("key") for session in sessions]
         return [
             (key[-1], session)

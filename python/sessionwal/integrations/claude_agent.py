@@ -19,6 +19,7 @@ from claude_agent_sdk import (
 from sessionwal import SessionEvent, SessionHandle
 
 from ._log import Log, Store, asyncio_store, from_json, new_event, to_json, uninterrupted
+from ._turns import WAIT_SECONDS
 from ._views import Views
 
 __all__ = ["SessionStore"]
@@ -79,17 +80,34 @@ class SessionStore(claude_agent_sdk.SessionStore):
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         """The subpaths under a session."""
-        log = Log(self._store, _SUB, key["project_key"], key["session_id"])
-        return sorted(subpath for subpath, _ in await log.children())
+        return sorted(subpath for subpath, _ in await self._subagents(key).children())
 
     async def _delete(self, key: SessionKey) -> None:
         log = self._log(key)
         # The main transcript goes last: after a crash it is still listed, to be deleted again.
-        if key.get("subpath") is None:
-            for subpath in await self.list_subkeys(key):
-                await self._delete({**key, "subpath": subpath})
+        unknown = await self._delete_subkeys(key) if key.get("subpath") is None else None
         await log.delete()
         self._transcripts.take(log.id)
+        if unknown is not None:
+            unknown.add_note("It may be a subagent of this session. The rest has been erased.")
+            raise unknown
+
+    async def _delete_subkeys(self, key: SessionKey) -> Exception | None:
+        """Damaged ones too. Gives the error of any transcript that cannot say whose it is."""
+        errors: list[Exception] = []
+        for subpath, _ in await self._subagents(key).children(on_error=errors.append):
+            await self._delete({**key, "subpath": subpath})
+        unknown = None
+        for error in errors:
+            if (session_id := getattr(error, "session_id", None)) is None:
+                unknown = error
+            else:
+                await self._store.delete(session_id, wait=WAIT_SECONDS)
+                self._transcripts.take(session_id)
+        return unknown
+
+    def _subagents(self, key: SessionListSubkeysKey) -> Log:
+        return Log(self._store, _SUB, key["project_key"], key["session_id"])
 
     def _log(self, key: SessionKey) -> Log:
         subpath = key.get("subpath")

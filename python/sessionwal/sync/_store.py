@@ -9,6 +9,7 @@ from typing import Any, Self
 import sessionwal
 from sessionwal import SessionAccess, SessionSnapshot, StoreStats
 from sessionwal._backends import Backend, IoMode
+from sessionwal._catalog import OnError, log_left_out
 
 from ._handle import SessionHandle, drawn
 from ._portal import portal_of
@@ -42,11 +43,17 @@ class SessionPersistence:
         self._portal = portal_of(self.aio)
 
     def create(
-        self, header: Mapping[str, Any], *, inherited_event_count: int | None = None
+        self,
+        header: Mapping[str, Any],
+        *,
+        inherited_event_count: int | None = None,
+        dated_as: SessionSnapshot | None = None,
     ) -> SessionHandle:
         """A write handle on a new session, which is stored at its first append or flush."""
         return self._handle(
-            lambda: self.aio.create(header, inherited_event_count=inherited_event_count)
+            lambda: self.aio.create(
+                header, inherited_event_count=inherited_event_count, dated_as=dated_as
+            )
         )
 
     def open(
@@ -56,9 +63,12 @@ class SessionPersistence:
         *,
         wait: float = 0.0,
         create: Mapping[str, Any] | None = None,
+        dated_as: SessionSnapshot | None = None,
     ) -> SessionHandle:
         """Open a session: to `"read"` beside any writer, or to `"write"` as its only writer."""
-        return self._handle(lambda: self.aio.open(session_id, access, wait=wait, create=create))
+        return self._handle(
+            lambda: self.aio.open(session_id, access, wait=wait, create=create, dated_as=dated_as)
+        )
 
     def fork(
         self, session_id: str, header: Mapping[str, Any], *, at: int | None = None
@@ -71,10 +81,17 @@ class SessionPersistence:
         return self._portal.run(lambda: self.aio.stat(session_id))
 
     def list(
-        self, *, prefix: str = "", limit: int | None = None, after: SessionSnapshot | None = None
+        self,
+        *,
+        prefix: str = "",
+        limit: int | None = None,
+        after: SessionSnapshot | None = None,
+        on_error: OnError = log_left_out,
     ) -> builtins.list[SessionSnapshot]:
         """The sessions whose id starts with `prefix`, most recently updated first."""
-        return self._portal.run(lambda: self.aio.list(prefix=prefix, limit=limit, after=after))
+        return self._portal.run(
+            lambda: self.aio.list(prefix=prefix, limit=limit, after=after, on_error=on_error)
+        )
 
     def delete(self, session_id: str, *, wait: float = 0.0) -> bool:
         """Erase a session, durably and atomically. `False` if it was absent."""
@@ -87,11 +104,14 @@ class SessionPersistence:
         *,
         revision: str,
         wait: float = 0.0,
+        dated_as: SessionSnapshot | None = None,
     ) -> bool:
         """Atomically swap a session's log for `events`, if it still has that `revision`."""
         batch = drawn(events)
         return self._portal.run(
-            lambda: self.aio.replace(session_id, batch, revision=revision, wait=wait)
+            lambda: self.aio.replace(
+                session_id, batch, revision=revision, wait=wait, dated_as=dated_as
+            )
         )
 
     def prune(
@@ -100,10 +120,13 @@ class SessionPersistence:
         older_than: float | timedelta | None = None,
         max_bytes: int | None = None,
         dry_run: bool = False,
+        on_error: OnError = log_left_out,
     ) -> builtins.list[SessionSnapshot]:
         """Delete the least recently updated sessions, and give their snapshots, oldest first."""
         return self._portal.run(
-            lambda: self.aio.prune(older_than=older_than, max_bytes=max_bytes, dry_run=dry_run)
+            lambda: self.aio.prune(
+                older_than=older_than, max_bytes=max_bytes, dry_run=dry_run, on_error=on_error
+            )
         )
 
     def flush(self) -> None:

@@ -127,9 +127,11 @@ impl Engine {
         seen: Seen,
         events: PyBackedBytes,
         count: u64,
+        time_us: u64,
     ) -> PyResult<Object> {
         let (id, events) = (bytes_of(session_id)?, events.to_vec());
-        let replace = move |store: &Store| store.replace(&id, position(seen), &events, count);
+        let replace =
+            move |store: &Store| store.replace(&id, position(seen), &events, count, time_us);
         self.caller(Some(session_id)).write(session_id.py(), replace, flag)
     }
 
@@ -140,6 +142,10 @@ impl Engine {
             move |store| store.delete(&id, seen.map(position)),
             flag,
         )
+    }
+
+    fn delete_folder(&self, py: Python<'_>, name: String) -> PyResult<Object> {
+        self.caller(None).write(py, move |store| store.delete_folder(&name), flag)
     }
 
     fn compact(&self, session_id: Id<'_, '_>) -> PyResult<Object> {

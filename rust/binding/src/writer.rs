@@ -54,6 +54,10 @@ impl Writer {
         Ok(self.writer(py)?.count())
     }
 
+    fn date(&self, py: Python<'_>, time_us: u64) -> PyResult<()> {
+        self.writer(py).map(|writer| writer.date(time_us))
+    }
+
     fn append(&self, py: Python<'_>, events: &[u8], count: u64, force: bool) -> PyResult<bool> {
         let appended = self.writer(py)?.append(events, count, force);
         appended.map_err(|error| objects::exception(py, error, Some(&self.session_id)))

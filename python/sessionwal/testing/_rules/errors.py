@@ -36,7 +36,8 @@ async def a_session_id_must_be_a_string(rig: Rig) -> None:
 async def a_bad_argument_changes_nothing(rig: Rig) -> None:
     await rig.stored("s", 2)
     store = rig.store
-    revision = (await store.stat("s")).revision
+    snapshot = await store.stat("s")
+    revision = snapshot.revision
     call: Call
     for call in (
         lambda: store.open("s", "append"),
@@ -50,6 +51,10 @@ async def a_bad_argument_changes_nothing(rig: Rig) -> None:
         lambda: store.list(limit=1.5),
         lambda: store.list(prefix=None),
         lambda: store.list(after="s"),
+        lambda: store.list(on_error="raise"),
+        lambda: store.open("s", "write", dated_as=0),
+        lambda: store.open("s", "read", dated_as=snapshot),
+        lambda: store.replace("s", [], revision=revision, dated_as=0),
         lambda: store.prune(older_than=-1),
         lambda: store.prune(older_than=float("nan")),
         lambda: store.prune(older_than="30d"),

@@ -4,7 +4,7 @@ import random
 import time
 from typing import Any
 
-from sessionwal import Binary
+from sessionwal import Binary, new_header
 
 from .._expect import expect, same
 from .._rig import Rig, Store, event, events, tick
@@ -59,6 +59,33 @@ async def updated_at_is_the_time_of_creation_then_of_the_last_append(rig: Rig) -
         await log.flush()
         times.append((await rig.other.stat("s")).updated_at)
     expect(times == sorted(set(times)), f"updated_at did not rise with each append: {times}")
+
+
+async def a_copy_keeps_the_date_of_its_original(rig: Rig) -> None:
+    async def dates() -> list[Any]:
+        await rig.store.flush()
+        return [(await store.stat("copy")).updated_at for store in (rig.store, rig.other)]
+
+    original, snapshots = await rig.writer("s"), []
+    for seq in range(3):
+        await original.append(events(seq, seq + 1))
+        snapshots.append(await rig.store.stat("s"))
+        await tick()
+    first, second, third = snapshots
+    async with await rig.store.create(new_header("copy"), dated_as=first) as log:
+        same(await dates(), [first.updated_at] * 2)
+        await log.append(events(0, 1))
+        same(await dates(), [first.updated_at] * 2)
+    async with await rig.store.open("copy", "write", dated_as=third) as log:
+        same(await dates(), [first.updated_at] * 2)
+        await log.append(events(1, 3))
+        same(await dates(), [third.updated_at] * 2)
+    revision = (await rig.store.stat("copy")).revision
+    await rig.store.replace("copy", events(0, 2), revision=revision, dated_as=second)
+    same(await dates(), [second.updated_at] * 2)
+    async with await rig.store.open("copy", "write") as log:
+        await log.append(events(2, 3))
+    expect(min(await dates()) > third.updated_at, "a later handle's append kept the old date")
 
 
 async def revision_changes_with_every_append(rig: Rig) -> None:

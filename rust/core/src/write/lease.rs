@@ -37,6 +37,8 @@ pub struct Queue {
     /// The log with all that is queued.
     pub state: State,
     pub extent: Extent,
+    /// The time that appends get in place of the clock's.
+    pub date_us: Option<u64>,
     /// Whether there has been an append or a flush, without which a new session is never stored.
     pub touched: bool,
     pub flushers: Vec<Done<()>>,

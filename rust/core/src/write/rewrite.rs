@@ -11,6 +11,7 @@ use crate::disk::Barrier;
 use crate::error::{Error, Result};
 use crate::format::frame::{Head, Kind, Place};
 use crate::format::framer::Framer;
+use crate::format::names::Folder;
 use crate::format::{LeaseId, State, events};
 use crate::read::end::{self, End, Purpose};
 use crate::read::view::Position;
@@ -37,7 +38,14 @@ impl Store {
     }
 
     /// Swaps a log that stands at `seen` for `count` encoded events, and erases the old ones.
-    pub fn replace(&self, id: &[u8], seen: Position, bytes: &[u8], count: u64) -> Result<bool> {
+    pub fn replace(
+        &self,
+        id: &[u8],
+        seen: Position,
+        bytes: &[u8],
+        count: u64,
+        time_us: u64,
+    ) -> Result<bool> {
         let root = &*self.root;
         let Some((claim, end)) =
             self.claim_stored(id)?.filter(|(_, end)| end.info().position() == seen)
@@ -46,13 +54,8 @@ impl Store {
         };
         let (identity, inherited) = (root.files.random()?, end.opened.head.inherited.min(count));
         let head = Head { identity, inherited, ..Head::clone(&end.opened.head) };
-        let mut draft = Draft::begin(
-            root,
-            &claim.instance,
-            &head,
-            claim.instance.new_lease(),
-            root.files.now_us(),
-        )?;
+        let mut draft =
+            Draft::begin(root, &claim.instance, &head, claim.instance.new_lease(), time_us)?;
         add(&mut draft, Framer::for_appends(root.config.frame_bytes), bytes, count)?;
         self.swap(&claim, end, draft)?;
         collect::erase(root, &claim)?;
@@ -93,12 +96,21 @@ impl Store {
 
     /// Erases a session, but with `seen` only if it stands exactly there.
     pub fn delete(&self, id: &[u8], seen: Option<Position>) -> Result<bool> {
+        self.delete_in(self.root.layout.folder_of(id), seen)
+    }
+
+    /// Erases the session in the folder of this name, for when damage has destroyed its id.
+    pub fn delete_folder(&self, name: &str) -> Result<bool> {
+        self.root.layout.folder_named(name).map_or(Ok(false), |folder| self.delete_in(folder, None))
+    }
+
+    fn delete_in(&self, folder: Folder, seen: Option<Position>) -> Result<bool> {
         let root = &*self.root;
         root.check_format()?;
         if root.files.stat(&root.layout.sessions)?.is_none() {
             return Ok(false);
         }
-        let claim = self.instance()?.claim(root.layout.folder_of(id))?;
+        let claim = self.instance()?.claim(folder)?;
         if let Some(seen) = seen {
             match end::find(root, &claim.folder, Purpose::Read) {
                 Ok(Some(end)) if end.info().position() == seen => {}

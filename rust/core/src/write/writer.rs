@@ -36,8 +36,8 @@ impl Writer {
         if !force && !self.inbox.has_room_for(&queue, config) {
             return Ok(false);
         }
-        let state =
-            State { time_us: self.root.files.now_us().max(queue.state.time_us), ..queue.state };
+        let now_us = || self.root.files.now_us().max(queue.state.time_us);
+        let state = State { time_us: queue.date_us.unwrap_or_else(now_us), ..queue.state };
         let chunks = events::split(bytes, count, state, config.frame_bytes).ok_or_else(|| {
             Error::os("split the events for", &self.lease.folder.path, libc::EINVAL)
         })?;
@@ -56,6 +56,15 @@ impl Writer {
             });
         }
         Ok(true)
+    }
+
+    /// Gives every append this time, and a new session's creation too. Comes before any of them.
+    pub fn date(&self, time_us: u64) {
+        let mut queue = self.lease.queue.lock();
+        queue.date_us = Some(time_us);
+        if queue.extent.segments.is_empty() {
+            (queue.state.time_us, queue.extent.state.time_us) = (time_us, time_us);
+        }
     }
 
     /// How many events the log has, with those that are queued.
