@@ -8,13 +8,25 @@ from pathlib import Path
 
 from sessionwal import SessionPersistenceError
 
-from . import flushes, footprint, measure, reads, report, scale, stall, tuning, workloads
+from . import (
+    flushes,
+    footprint,
+    measure,
+    neighbours,
+    reads,
+    report,
+    scale,
+    stall,
+    tuning,
+    workloads,
+)
 from .settings import WORKLOADS, Settings
 from .stores import LABELS, PEERS
 
 _SECTIONS = {
     "flush": flushes.throughput,
     "latency": flushes.latency,
+    "neighbours": neighbours.neighbours,
     "read": reads.whole,
     "tail": reads.tail,
     "list": reads.listing,

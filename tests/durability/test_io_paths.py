@@ -3,11 +3,12 @@
 import asyncio
 import errno
 import os
+import re
 import shutil
 
 import pytest
 
-from sessionwal import SessionPersistence
+from sessionwal import Binary, SessionPersistence
 from tests.durability import seccomp
 from tests.durability.helpers import events, put, stored, writer
 from tests.durability.processes import isolated, python, run
@@ -61,6 +62,29 @@ def test_strace_shows_the_path_that_was_asked_for(root, tmp_path, options):
     else:
         assert set(calls) == {"fsync", "fdatasync"}
         assert int(calls["fdatasync"]) >= 30
+
+
+def test_a_long_fork_goes_to_the_disk_as_it_is_written(root, tmp_path, options):
+    require(shutil.which("strace"), "strace is not installed")
+
+    async def write():
+        async with SessionPersistence(root) as store, await writer(store) as log:
+            for _ in range(80):
+                await put(log, Binary(os.urandom(100_000)))
+
+    asyncio.run(write())
+    source = """if True:
+        from sessionwal import new_header, sync
+
+        with sync.SessionPersistence(root, **options) as store:
+            store.fork("s", new_header("child")).close()
+    """
+    calls = tmp_path / "calls"
+    strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=fadvise64", "-o", calls]
+    assert run(strace + python(source, root, options)).returncode == 0
+    sizes = [int(size) for size in re.findall(r"(\d+), POSIX_FADV_DONTNEED", calls.read_text())]
+    assert max(sizes) < 2_500_000
+    assert 6_000_000 < sum(sizes) < 8_100_000
 
 
 @isolated

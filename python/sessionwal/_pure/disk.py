@@ -87,6 +87,13 @@ def opened(path: str, flags: int) -> Iterator[int]:
         os.close(fd)
 
 
+def start_write_back(fd: int, offset: int, size: int) -> None:
+    """Only advice. It drops no page that is dirty or being written, and leaves errors to a sync."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
+
+
 def make_folder(path: str) -> None:
     """Make a folder if it is missing. Unlike `os.makedirs`, keep new ancestors private too."""
     if not os.path.exists(parent := os.path.dirname(path)):

@@ -17,6 +17,8 @@ from .recovery import Log
 
 FRAME_BYTES = 128 << 10
 SEGMENT_BYTES = 16 << 20
+_UNSENT_BYTES_MAX = 1 << 20
+"""Left to its one sync, a long draft would reach the disk all at once, and hold up every flush."""
 
 
 class Batch(NamedTuple):
@@ -119,12 +121,15 @@ class Lease:
             os.close(self._fd)
 
     def _store(self, batches: Iterable[Batch], trailer: int) -> None:
-        self.closed = False
+        self.closed, sent = False, self.tip.offset
         try:
             for batch in _merged(batches):
                 if self.folder and self.tip.offset >= SEGMENT_BYTES:
                     self._roll()
                 self._append(batch)
+                if not self.folder and self.tip.offset - sent >= _UNSENT_BYTES_MAX:
+                    disk.start_write_back(self._fd, sent, self.tip.offset - sent)
+                    sent = self.tip.offset
         except (disk.SyncError, _errors.SessionOwnershipLostError):
             raise
         except Exception:

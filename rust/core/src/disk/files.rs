@@ -180,6 +180,10 @@ impl File {
         named(self.inner.meta(), "examine", &self.path)
     }
 
+    pub fn start_write_back(&self, offset: u64, len: u64) {
+        self.inner.start_write_back(offset, len);
+    }
+
     pub fn len_bytes(&self) -> Result<u64> {
         named(self.inner.len_bytes(), "examine", &self.path)
     }

@@ -54,6 +54,8 @@ pub trait DiskFile: Any + Send + Sync {
     fn len_bytes(&self) -> io::Result<u64> {
         Ok(self.meta()?.len)
     }
+    /// Asks for these bytes to be sent to the disk now. It neither waits nor promises anything.
+    fn start_write_back(&self, _offset: u64, _len: u64) {}
     /// Takes the lock on one byte. `false` if another open file has it.
     fn try_lock(&self, byte: u64) -> io::Result<bool>;
     fn unlock(&self, byte: u64) -> io::Result<()>;

@@ -257,6 +257,14 @@ impl DiskFile for OsFile {
         Ok(rustix::fs::seek(self.file()?, rustix::fs::SeekFrom::End(0))?)
     }
 
+    /// This advice drops no page that is dirty or being written, and leaves errors to the next sync.
+    #[cfg(target_os = "linux")]
+    fn start_write_back(&self, offset: u64, len: u64) {
+        if let (Ok(file), Some(len)) = (self.file(), std::num::NonZero::new(len)) {
+            let _ = rustix::fs::fadvise(file, offset, Some(len), rustix::fs::Advice::DontNeed);
+        }
+    }
+
     fn try_lock(&self, byte: u64) -> io::Result<bool> {
         ofd::try_lock(self.file()?, byte)
     }

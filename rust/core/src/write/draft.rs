@@ -16,6 +16,9 @@ use crate::format::names::{Folder, Trash};
 use crate::format::{LeaseId, State};
 use crate::read::root::Root;
 
+/// Left to its one sync, a long draft would reach the disk all at once, and hold up every flush.
+const UNSENT_BYTES_MAX: u64 = 1 << 20;
+
 /// A file in the trash, which is removed unless it has been renamed away.
 struct Scratch<'a> {
     root: &'a Root,
@@ -47,6 +50,8 @@ impl Drop for Scratch<'_> {
 /// A first segment in the making. It never rolls, so that one rename puts a whole log in place.
 pub struct Draft<'a> {
     pub tail: Tail,
+    /// How far its write-back has been started.
+    sent: u64,
     scratch: Scratch<'a>,
 }
 
@@ -63,13 +68,24 @@ impl<'a> Draft<'a> {
         let state = State { time_us, ..State::default() };
         let pen = Pen { place, lease, offset: 0, state, synced: 0 };
         let opening = Opening::Head(&head.encode());
-        Ok(Self { tail: Tail::create(&root.files, scratch.path.clone(), pen, opening)?, scratch })
+        Ok(Self {
+            tail: Tail::create(&root.files, scratch.path.clone(), pen, opening)?,
+            sent: 0,
+            scratch,
+        })
     }
 
     pub fn write(&mut self, framer: Framer, chunks: &[Arc<Chunk>]) -> Result<()> {
         // Nobody sees a draft before it is synced, so each batch vouches for those before it.
         self.tail.pen.synced = self.tail.pen.offset;
-        self.tail.write(&self.scratch.root.files, framer, chunks, &mut Vec::new())
+        let files = &self.scratch.root.files;
+        self.tail.write(files, framer, chunks, &mut Vec::new())?;
+        let unsent_bytes = self.tail.pen.offset - self.sent;
+        if unsent_bytes >= UNSENT_BYTES_MAX {
+            self.tail.file(files)?.start_write_back(self.sent, unsent_bytes);
+            self.sent = self.tail.pen.offset;
+        }
+        Ok(())
     }
 
     /// Makes a synced draft the first segment of `folder`, which is then to be synced.
