@@ -55,6 +55,11 @@ def snapshot(value: object, name: str) -> SessionSnapshot | None:
     return value
 
 
+def date_us(dated_as: object) -> int | None:
+    checked = snapshot(dated_as, "dated_as")
+    return None if checked is None else checked._updated_us
+
+
 def mapping(value: object, name: str) -> dict[str, Any]:
     """The items that will be stored, which a mapping's own look-ups need not agree with."""
     if not isinstance(value, Mapping):

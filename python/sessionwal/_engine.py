@@ -30,6 +30,15 @@ def now_us() -> int:
     return time.time_ns() // 1000
 
 
+def appended_at(old_us: int, date_us: int | None) -> int:
+    return max(now_us(), old_us) if date_us is None else date_us
+
+
+def replaced_at(old_us: int, date_us: int | None) -> int:
+    """A millisecond on at least, whatever the clock says, so that backups can tell old from new."""
+    return max(now_us(), old_us + 1000) if date_us is None else date_us
+
+
 class Position(NamedTuple):
     """Names one prefix of one log."""
 
@@ -151,11 +160,12 @@ class Engine(Protocol):
         """`create`, durably and atomically, with the parent's first `new.inherited` events."""
 
     def replace(
-        self, session_id: str, seen: Position, events: bytes, count: int, time_us: int
+        self, session_id: str, seen: Position, events: bytes, count: int, date_us: int | None
     ) -> Future[bool]:
         """Swap the log for `events` under a new identity, if it stands exactly at `seen`.
 
-        Erases the old events, and lowers the inherited count to at most `count`.
+        Erases the old events, and lowers the inherited count to at most `count`. The new log
+        has the time that `replaced_at` gives.
         Fails with `SessionAlreadyOwnedError`.
         """
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from . import _catalog, _checks, _errors
 from ._backends import Backend, IoMode, make_engine
-from ._engine import END, Info, NewSession, Writer, now_us
+from ._engine import END, Info, NewSession, Writer
 from ._handle import SessionHandle
 from ._lifetime import Lifetime
 from ._reader import Reader
@@ -58,8 +58,8 @@ class SessionPersistence:
         """
         engine = self._lifetime.use()
         new = self._new(header, inherited_event_count)
-        dated_as = _checks.snapshot(dated_as, "dated_as")
-        return self._handle(*await _claimed(engine.create(new), dated_as))
+        date_us = _checks.date_us(dated_as)
+        return self._handle(*await _claimed(engine.create(new), date_us))
 
     async def open(
         self,
@@ -77,17 +77,17 @@ class SessionPersistence:
         """
         session_id = _checks.session_id(session_id)
         wait = _checks.seconds(wait, "wait")
-        dated_as = _checks.snapshot(dated_as, "dated_as")
+        date_us = _checks.date_us(dated_as)
         if access not in ("read", "write"):
             raise ValueError(f'access must be "read" or "write", not {access!r}')
         if access == "read":
-            if create is not None or dated_as is not None:
+            if create is not None or date_us is not None:
                 raise ValueError('create and dated_as need "write" access')
             return self._handle(await self._existing(session_id), None)
         new = None if create is None else self._new(create, None)
         if new is not None and new.id != session_id:
             raise ValueError("the header given as create must have the id that is being opened")
-        return await until_unowned(lambda: self._claim(session_id, new, dated_as), wait)
+        return await until_unowned(lambda: self._claim(session_id, new, date_us), wait)
 
     async def fork(
         self, session_id: str, header: Mapping[str, Any], *, at: int | None = None
@@ -158,18 +158,15 @@ class SessionPersistence:
         """
         session_id = _checks.session_id(session_id)
         wait = _checks.seconds(wait, "wait")
-        dated_as = _checks.snapshot(dated_as, "dated_as")
+        date_us = _checks.date_us(dated_as)
         data, count = _checks.batch(self._lifetime.use(session_id).codec, session_id, events, 0)
         seen = _catalog.position_of(_checks.text(revision, "revision"))
-        if seen is None:
-            return False
-
-        async def attempt() -> bool:
-            time_us = now_us() if dated_as is None else dated_as._updated_us
-            engine = self._lifetime.use(session_id)
-            return await to_the_end(engine.replace(session_id, seen, data, count, time_us))
-
-        return await until_unowned(attempt, wait)
+        return seen is not None and await until_unowned(
+            lambda: to_the_end(
+                self._lifetime.use(session_id).replace(session_id, seen, data, count, date_us)
+            ),
+            wait,
+        )
 
     async def prune(
         self,
@@ -231,10 +228,10 @@ class SessionPersistence:
         return info
 
     async def _claim(
-        self, session_id: str, new: NewSession | None, dated_as: SessionSnapshot | None
+        self, session_id: str, new: NewSession | None, date_us: int | None
     ) -> SessionHandle:
         engine = self._lifetime.use(session_id)
-        info, writer = await _claimed(engine.claim(session_id, new), dated_as)
+        info, writer = await _claimed(engine.claim(session_id, new), date_us)
         if writer.discarded_bytes:
             _errors.log.warning(
                 "session %r: cut a torn tail of %d bytes", session_id, writer.discarded_bytes
@@ -261,13 +258,11 @@ class SessionPersistence:
         return handle
 
 
-async def _claimed(
-    claiming: asyncio.Future[Writer], dated_as: SessionSnapshot | None
-) -> tuple[Info, Writer]:
+async def _claimed(claiming: asyncio.Future[Writer], date_us: int | None) -> tuple[Info, Writer]:
     """A caller that is cancelled meanwhile keeps no claim."""
     writer = await to_the_end(claiming, undo=lambda writer: writer.close())
-    if dated_as is not None:
-        writer.date(dated_as._updated_us)
+    if date_us is not None:
+        writer.date(date_us)
     return writer.info, writer
 
 

@@ -59,7 +59,7 @@ class SessionSnapshot:
     event_count: int
     size_bytes: int
     updated_at: int
-    """Epoch milliseconds of the last append, or of creation."""
+    """Epoch milliseconds of the last append or `replace`, or of creation."""
     digest: int
     """A 32-bit checksum of the events, the same for equal events in any store."""
     _updated_us: int = field(repr=False, compare=False)

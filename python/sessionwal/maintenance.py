@@ -8,7 +8,7 @@ from ._errors import SessionPersistenceCorruptionError
 from ._native import NativeEngine
 from ._store import SessionPersistence
 from ._types import SessionEvent, SessionHeader
-from ._waiting import to_the_end
+from ._waiting import to_the_end, until_unowned
 
 __all__ = [
     "Damage",
@@ -104,9 +104,11 @@ async def inspect(
                 yield TornTail(*place)
 
 
-async def erase(store: SessionPersistence, folder: SessionFolder) -> bool:
+async def erase(store: SessionPersistence, folder: SessionFolder, *, wait: float = 0.0) -> bool:
     """The store's `delete`, for a session whose id may be destroyed. `False` if it was absent."""
-    return await to_the_end(_engine(store).delete_folder(folder.name))
+    return await until_unowned(
+        lambda: to_the_end(_engine(store).delete_folder(folder.name)), _checks.seconds(wait, "wait")
+    )
 
 
 async def compact(store: SessionPersistence, session_id: str) -> bool:

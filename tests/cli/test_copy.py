@@ -4,6 +4,7 @@ import marshal
 import shutil
 import signal
 import sys
+import time
 
 import pytest
 
@@ -24,7 +25,7 @@ from tests.cli.helpers import (
     succeed,
     writer,
 )
-from tests.support.frames import flip, frames_of, segments_of
+from tests.support.frames import CLOSE, Forger, flip, folder_of, frames_of, segments_of
 
 
 @pytest.fixture
@@ -166,9 +167,38 @@ def test_a_fresh_copy_of_an_old_backup_does_not_undo_a_redaction(root, backup, t
     assert copy(root, offsite) == {"s": "rewritten"}
 
 
+@pytest.mark.parametrize("kept_count", [0, 1])
+def test_an_old_backup_does_not_bring_back_events_that_were_cut_off(root, backup, kept_count):
+    put(root, "s", events(2))
+    copy(root, backup)
+    replace(root, "s", events(kept_count))
+    assert run("copy", backup, root, "--json").statuses == {"s": "failed"}
+    assert contents(root)["s"].events == events(kept_count)
+    copy(backup, root, "--overwrite")
+    assert_mirrors(backup, root)
+
+
+def test_a_redaction_counts_as_newer_on_a_host_whose_clock_is_behind(root, backup, options):
+    async def redact(store):
+        async with await store.open("s", "write") as log:
+            await log.append(events(1, 1))
+        assert (await store.stat("s")).updated_at == ahead_us // 1000
+        await asyncio.to_thread(copy, root, backup)
+        await store.replace("s", events(2, tag="clean"), revision=(await store.stat("s")).revision)
+
+    ahead_us = time.time_ns() // 1000 + 600_000_000
+    forger = Forger(root, "s")
+    forger.events(events(1), time=ahead_us)
+    forger.frame(CLOSE, time=ahead_us)
+    call(root, redact, **options)
+    assert run("copy", backup, root, "--json").statuses == {"s": "failed"}
+    assert copy(root, backup) == {"s": "rewritten"}
+
+
 def test_an_old_log_that_was_stored_just_now_does_not_undo_a_later_one(root, backup):
     old = events(2)
     put(root, "s", [one | {"time": one["time"] + 1} for one in old], createdAt=0)
+    time.sleep(0.002)
     put(backup, "s", old, createdAt=0)
     live = contents(root)
     assert "ends in a later event" in run("copy", backup, root).err
@@ -341,3 +371,30 @@ def test_rm_erases_what_a_killed_copy_had_staged(root, backup, step):
     assert contents(backup) == left
     assert succeed("rm", backup, "s", "--json").statuses == {"s": "deleted"}
     assert contents(backup) == {}
+
+
+def kill_a_copy_once_its_stage_is_whole(root, backup):
+    """The backup then has the old `s`, and a stage with the new one."""
+    delete(root, "s")
+    put(root, "s", events(1, tag="new"), inherited=1)
+    with process(sys.executable, "-c", KILLED_COPY, 0, 1, root, backup) as child:
+        assert child.wait() == -signal.SIGKILL
+    assert len(contents(backup)) == 2
+
+
+def test_an_old_backup_does_not_undo_what_a_killed_copy_had_staged(root, backup, tmp_path):
+    put(root, "s", events(2))
+    copy(root, backup)
+    copy(root, old := tmp_path / "old")
+    kill_a_copy_once_its_stage_is_whole(root, backup)
+    assert run("copy", old, backup, "--json").statuses == {"s": "failed"}
+    assert_mirrors(root, backup)
+
+
+def test_rm_by_a_folders_name_erases_the_stage_too(root, backup):
+    put(root, "s", events(2))
+    copy(root, backup)
+    kill_a_copy_once_its_stage_is_whole(root, backup)
+    flip(segments_of(backup, "s")[0], 80)
+    succeed("rm", backup, folder_of(backup, "s").name)
+    assert not any(backup.glob("sessions/*"))

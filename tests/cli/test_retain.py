@@ -1,5 +1,6 @@
 """rm, prune and compact."""
 
+import shutil
 import threading
 from contextlib import ExitStack
 
@@ -7,6 +8,7 @@ import pytest
 
 from sessionwal.cli import _quantities
 from tests.cli.helpers import call, contents, events, files_of, put, refusal, run, succeed, writer
+from tests.format_1.test_fixtures import STORES
 from tests.support.frames import (
     CLOSE,
     Forger,
@@ -75,6 +77,14 @@ def test_rm_erases_a_session_whose_id_is_destroyed_by_the_name_that_verify_shows
     assert run("rm", root, name, other, "--json").statuses == {name: "deleted", other: "failed"}
     assert succeed("verify", root, "--json").statuses == {"whole": "ok"}
     assert not any(b"secret" in path.read_bytes() for path in root.rglob("*") if path.is_file())
+
+
+def test_rm_of_a_folder_copied_by_hand_leaves_the_sessions_journal_alone(root):
+    shutil.copytree(STORES / "journal", root)
+    before, folder = contents(root), folder_of(root, "other")
+    twin = shutil.copytree(folder, folder.with_name(f"old_{folder.name}"))
+    succeed("rm", root, twin.name)
+    assert (twin.exists(), contents(root)) == (False, before)
 
 
 def test_prune_by_age_skips_a_session_in_use(root):

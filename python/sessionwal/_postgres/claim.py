@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from .._engine import Info, NewSession, Position, now_us
+from .._engine import Info, NewSession, Position, appended_at, now_us
 from .lease import Lease
 from .rows import SHARE_BYTES, Row, in_parts, key_of, random_number
 
@@ -126,8 +126,7 @@ class Claim:
 
     def next_batch(self, rows: list[Row], size_bytes: int) -> Batch:
         parts = list(in_parts(rows)) if size_bytes > SHARE_BYTES else ()
-        time_us = max(self.updated_us, now_us()) if self._date_us is None else self._date_us
-        return Batch(rows, size_bytes, time_us, parts)
+        return Batch(rows, size_bytes, appended_at(self.updated_us, self._date_us), parts)
 
     def advance(self, batch_count: int, staged_parts: int) -> int:
         """Note what a round has stored. Gives the bytes that this frees."""

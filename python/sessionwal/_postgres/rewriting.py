@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
 from .. import _errors
-from .._engine import Info, NewSession, Position
+from .._engine import Info, NewSession, Position, replaced_at
 from .claim import Claim, Must, Request, empty_session
 from .committer import Committer
 from .connection import Parameter
@@ -32,13 +32,13 @@ class Rewriter:
             return claim is not None
 
     def replace(
-        self, session_id: str, seen: Position, events: bytes, count: int, time_us: int
+        self, session_id: str, seen: Position, events: bytes, count: int, date_us: int | None
     ) -> bool:
         with self._existing(session_id, seen, even_if_damaged=False) as claim:
             if claim is not None:
                 old = claim.opened
                 new = NewSession(session_id, old.header, min(old.inherited, count))
-                empty = empty_session(new)._replace(updated_us=time_us)
+                empty = empty_session(new)._replace(updated_us=replaced_at(old.updated_us, date_us))
                 self._rebuild(claim, empty, split(events, count, 0, 0))
             return claim is not None
 

@@ -37,10 +37,10 @@ class PureEngine:
         return self._changes.submit(lambda: self._operations.fork(parent_id, seen, new))
 
     def replace(
-        self, session_id: str, seen: Position, events: bytes, count: int, time_us: int
+        self, session_id: str, seen: Position, events: bytes, count: int, date_us: int | None
     ) -> Future[bool]:
         return self._changes.submit(
-            lambda: self._operations.replace(session_id, seen, events, count, time_us)
+            lambda: self._operations.replace(session_id, seen, events, count, date_us)
         )
 
     def delete(self, session_id: str, seen: Position | None) -> Future[bool]:

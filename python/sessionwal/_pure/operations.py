@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable, Iterator
 
 from .. import _errors
-from .._engine import Info, NewSession, Position, Writer
+from .._engine import Info, NewSession, Position, Writer, replaced_at
 from .._errors import SessionPersistenceCorruptionError, SessionPersistenceError
 from . import codec, layout, recovery
 from .cleanup import Collector, remove_other_segments
@@ -60,7 +60,7 @@ class Operations:
             return self._writers.add(owned)
 
     def replace(
-        self, session_id: str, seen: Position, events: bytes, count: int, time_us: int
+        self, session_id: str, seen: Position, events: bytes, count: int, date_us: int | None
     ) -> bool:
         if not self._has_store():
             return False
@@ -68,7 +68,7 @@ class Operations:
             log = self._find_to_change(session_id)
             if log is None or log.info.position != seen:
                 return False
-            self._swap(claim, log, events, count, time_us)
+            self._swap(claim, log, events, count, replaced_at(log.state.time, date_us))
             self._collector.erase(claim)
             return True
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from crc32c import crc32c
 
 from .. import _errors
-from .._engine import Info, Position, now_us
+from .._engine import Info, Position, appended_at
 from .._errors import SessionOwnershipLostError
 from .._threads import Outcome, new_future, settle
 from . import disk
@@ -91,7 +91,7 @@ class Session:
         self.closing = False
         self.position = owned.info.position
         self._updated_us = owned.info.updated_us
-        self._clock = now_us
+        self._date_us: int | None = None
         self.queued_bytes = 0
         self._must_exist = owned.stored_length is not None
         self._lost: str | None = None
@@ -101,7 +101,7 @@ class Session:
         self._ended = self._running = self._wanted = self._timed = False
 
     def date(self, time_us: int) -> None:
-        self._clock = lambda: time_us
+        self._date_us = time_us
         if self.owned.stored_length is None:
             self.owned.info = self.owned.info._replace(updated_us=time_us)
             self._updated_us = time_us
@@ -111,7 +111,8 @@ class Session:
         if count == 0 or not (force or writers.buffer.has_room(self)):
             self._check_writable()
             return count == 0
-        batch = Batch(events, count, self._clock(), before.length, before.digest)
+        time_us = appended_at(self._updated_us, self._date_us)
+        batch = Batch(events, count, time_us, before.length, before.digest)
         after = Position(before.identity, before.length + count, crc32c(events, before.digest))
         with writers.lock:
             self._check_writable()

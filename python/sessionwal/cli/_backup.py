@@ -57,8 +57,7 @@ class Backup:
         for snapshot in await self._dest.list(on_error=ignore):
             if (session_id := _swapping.staged_id(snapshot)) is not None:
                 with self._report.carrying_on(id=session_id):
-                    if await _swapping.finish(self._dest, snapshot.header["id"]):
-                        self._written.add(session_id)
+                    await _swapping.finish(self._dest, snapshot.header["id"])
 
     async def _round(self, session_ids: set[str], show: Callable[[float], None]) -> set[str]:
         """Copy each as it stood at one moment, oldest first. Gives those replaced meanwhile.

@@ -14,6 +14,7 @@ from sessionwal import (
     SessionSnapshot,
     maintenance,
 )
+from sessionwal.maintenance import SessionFolder
 
 from . import _progress, _quantities, _stores, _swapping, _terminal
 from ._report import Failure, Report, ignore, reporting, snapshot_cells, snapshot_record
@@ -51,7 +52,7 @@ async def rm(
                     raise Failure(f"session {session_id!r} already has a writer")
                 existed, snapshot = await _remove(store, session_id, wait, dry_run)
                 if not existed and (folder := (await nameless()).get(session_id)):
-                    existed = dry_run or await maintenance.erase(store, folder)
+                    existed = dry_run or await _remove_folder(store, folder, wait)
                 if not existed:
                     raise _stores.absent(session_id)
                 _print_deleted(report, session_id, snapshot, dry_run)
@@ -79,6 +80,11 @@ async def _remove(
     if is_staged and not dry_run:
         await store.delete(stage, wait=wait)
     return exists or is_staged, snapshot
+
+
+async def _remove_folder(store: SessionPersistence, folder: SessionFolder, wait: float) -> bool:
+    await store.delete(_swapping.stage_id_for_folder(folder.name), wait=wait)
+    return await maintenance.erase(store, folder, wait=wait)
 
 
 def _print_deleted(

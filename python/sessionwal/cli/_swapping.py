@@ -32,6 +32,11 @@ def stage_id(session_id: str) -> str:
     return f"sessionwal-copy-{digest[:32]}"
 
 
+def stage_id_for_folder(name: str) -> str:
+    """A folder's name ends in the same digits of the same hash."""
+    return f"sessionwal-copy-{name[-32:]}"
+
+
 def staged_id(snapshot: SessionSnapshot) -> str | None:
     """The session that this one is a stage for, if it is one."""
     match _purpose(snapshot):

@@ -107,7 +107,10 @@ async def _standing(
         return Standing.AHEAD
     if log.inherited_event_count != version.inherited:
         return Standing.DIFFERENT
-    return Standing.SAME if held.event_count == wanted.event_count else Standing.BEHIND
+    if held.event_count == wanted.event_count:
+        return Standing.SAME
+    # A prefix of a later date is no earlier state of the version: it was cut back since.
+    return Standing.DIFFERENT if held.updated_at > wanted.updated_at else Standing.BEHIND
 
 
 async def _mismatch(log: SessionHandle, version: Version, event_count: int) -> Standing | None:

@@ -99,11 +99,11 @@ class SessionStore(claude_agent_sdk.SessionStore):
             await self._delete({**key, "subpath": subpath})
         unknown = None
         for error in errors:
-            if (session_id := getattr(error, "session_id", None)) is None:
-                unknown = error
-            else:
-                await self._store.delete(session_id, wait=WAIT_SECONDS)
+            session_id = getattr(error, "session_id", None)
+            if session_id and await self._store.delete(session_id, wait=WAIT_SECONDS):
                 self._transcripts.take(session_id)
+            else:
+                unknown = error
         return unknown
 
     def _subagents(self, key: SessionListSubkeysKey) -> Log:

@@ -127,11 +127,11 @@ impl Engine {
         seen: Seen,
         events: PyBackedBytes,
         count: u64,
-        time_us: u64,
+        date_us: Option<u64>,
     ) -> PyResult<Object> {
         let (id, events) = (bytes_of(session_id)?, events.to_vec());
         let replace =
-            move |store: &Store| store.replace(&id, position(seen), &events, count, time_us);
+            move |store: &Store| store.replace(&id, position(seen), &events, count, date_us);
         self.caller(Some(session_id)).write(session_id.py(), replace, flag)
     }
 

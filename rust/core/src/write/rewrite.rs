@@ -44,7 +44,7 @@ impl Store {
         seen: Position,
         bytes: &[u8],
         count: u64,
-        time_us: u64,
+        date_us: Option<u64>,
     ) -> Result<bool> {
         let root = &*self.root;
         let Some((claim, end)) =
@@ -53,6 +53,9 @@ impl Store {
             return Ok(false);
         };
         let (identity, inherited) = (root.files.random()?, end.opened.head.inherited.min(count));
+        // A millisecond on at least, whatever the clock says, so that backups can tell old from new.
+        let later_us = root.files.now_us().max(end.extent.state.time_us.saturating_add(1000));
+        let time_us = date_us.unwrap_or(later_us);
         let head = Head { identity, inherited, ..Head::clone(&end.opened.head) };
         let mut draft =
             Draft::begin(root, &claim.instance, &head, claim.instance.new_lease(), time_us)?;
@@ -96,15 +99,20 @@ impl Store {
 
     /// Erases a session, but with `seen` only if it stands exactly there.
     pub fn delete(&self, id: &[u8], seen: Option<Position>) -> Result<bool> {
-        self.delete_in(self.root.layout.folder_of(id), seen)
+        self.delete_in(self.root.layout.folder_of(id), seen, true)
     }
 
     /// Erases the session in the folder of this name, for when damage has destroyed its id.
     pub fn delete_folder(&self, name: &str) -> Result<bool> {
-        self.root.layout.folder_named(name).map_or(Ok(false), |folder| self.delete_in(folder, None))
+        let root = &*self.root;
+        let Some(folder) = root.layout.folder_named(name) else { return Ok(false) };
+        // One of the two is a copy made by hand, and the key's journal records may be the other's.
+        let is_twin = |other: &Folder| other.key == folder.key && other.path != folder.path;
+        let owns_key = !root.folders(b"")?.iter().any(is_twin);
+        self.delete_in(folder, None, owns_key)
     }
 
-    fn delete_in(&self, folder: Folder, seen: Option<Position>) -> Result<bool> {
+    fn delete_in(&self, folder: Folder, seen: Option<Position>, owns_key: bool) -> Result<bool> {
         let root = &*self.root;
         root.check_format()?;
         if root.files.stat(&root.layout.sessions)?.is_none() {
@@ -120,7 +128,9 @@ impl Store {
         }
         let existed = root.exists(&claim.folder)?;
         deletion::delete(root, &claim)?;
-        collect::erase(root, &claim)?;
+        if owns_key {
+            collect::erase(root, &claim)?;
+        }
         self.inbox.post(|mail| mail.collect |= existed);
         Ok(existed)
     }

@@ -248,7 +248,7 @@ impl Act<'_> {
             Ok(self
                 .process
                 .store
-                .replace(&id_of(self.session), position, &bytes, count, 0)?
+                .replace(&id_of(self.session), position, &bytes, count, None)?
                 .then_some(()))
         };
         if self.propose(life, Some(Log::whole(contents)), replace).is_some() {
