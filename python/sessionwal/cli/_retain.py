@@ -68,7 +68,7 @@ async def _in_use(store: SessionPersistence) -> set[str]:
 async def _remove(
     store: SessionPersistence, session_id: str, wait: float, dry_run: bool
 ) -> tuple[bool, SessionSnapshot | None]:
-    """Gives what `_look_up` would have, before."""
+    """Gives whether there was anything to erase, and the session's snapshot if it had one."""
     exists, snapshot = await _look_up(store, session_id)
     # In files, deleting an absent session finishes a delete that was killed. In a database that
     # was named by mistake, it would make tables.

@@ -25,16 +25,17 @@ from ._versions import Held, Standing, Version, changed, compare, exact, extend,
 
 _IN_MEMORY_BYTES_MAX = 16 << 20
 _STAGE_KEY = "sessionwalCopy"
+_STAGE_PREFIX = "sessionwal-copy-"
 
 
 def stage_id(session_id: str) -> str:
     digest = hashlib.sha256(session_id.encode(errors="surrogatepass")).hexdigest()
-    return f"sessionwal-copy-{digest[:32]}"
+    return _STAGE_PREFIX + digest[:32]
 
 
 def stage_id_for_folder(name: str) -> str:
     """A folder's name ends in the same digits of the same hash."""
-    return f"sessionwal-copy-{name[-32:]}"
+    return _STAGE_PREFIX + name[-32:]
 
 
 def staged_id(snapshot: SessionSnapshot) -> str | None:
